@@ -1,0 +1,60 @@
+// Package setup holds what the public API, the connection manager and the
+// links share while they make a connection: settings, and reasons for failing.
+package setup
+
+import (
+	"log/slog"
+	"time"
+)
+
+// ZeroCopy chooses how large writes travel over RDMA.
+type ZeroCopy uint8
+
+// The zero-copy modes.
+const (
+	ZeroCopyAuto ZeroCopy = iota
+	ZeroCopyRead
+	ZeroCopyWrite
+	ZeroCopyOff
+)
+
+// Config is the settings of one dial or listener, with the environment and the
+// defaults already applied.
+type Config struct {
+	// Log receives decisions. It is never nil.
+	Log *slog.Logger
+
+	// Fallback is set when plain TCP may be used instead.
+	Fallback bool
+
+	// HandshakeTimeout bounds the wait for a fast path's peer when Fallback is
+	// set. Otherwise only the caller's context does.
+	HandshakeTimeout time.Duration
+
+	// AnyAddress tries RDMA toward public addresses too when Fallback is set.
+	AnyAddress bool
+
+	ZeroCopy ZeroCopy
+
+	// ZeroCopyThreshold is the smallest write that may go uncopied. Zero leaves
+	// it to the mode.
+	ZeroCopyThreshold int
+
+	SharedReceiveQueue bool
+
+	// InlineLimit caps inline sends: zero means the device's limit, and a
+	// negative value none.
+	InlineLimit int
+}
+
+// Patience is how long a dial that has until deadline (zero for no limit) may
+// wait for a fast path's peer. Zero means as long as its context allows.
+func (c *Config) Patience(deadline time.Time) time.Duration {
+	if !c.Fallback {
+		return 0
+	}
+	if deadline.IsZero() {
+		return c.HandshakeTimeout
+	}
+	return max(min(c.HandshakeTimeout, time.Until(deadline)/4), 1)
+}
