@@ -1,0 +1,14 @@
+package cpu
+
+// Pause tells the processor that the caller is in a spin loop.
+func Pause()
+
+// PrefetchWrite starts to fetch, for writing, the two cache lines at p.
+//
+//go:noescape
+func PrefetchWrite(p *byte)
+
+// PrefetchRead starts to fetch the two cache lines at p.
+//
+//go:noescape
+func PrefetchRead(p *byte)

@@ -1,0 +1,6 @@
+//go:build !race
+
+package sdp
+
+func raceRelease() {}
+func raceAcquire() {}

@@ -1,0 +1,161 @@
+package sdp
+
+import (
+	"io"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+)
+
+// inbound is the receiving direction. Unread bytes are those in spill, and
+// then those in held.
+type inbound struct {
+	held  heldQueue
+	spill spillQueue
+	limit int // on spill
+
+	draining   bool   // the oldest bytes are being copied without the lock
+	abandoned  bool   // the application has stopped reading
+	readAtTick uint64 // BytesReceived when the ticker was started
+
+	confirming, confirmed bool
+
+	// net/http parks a one-byte Read beside each request and cancels it with a
+	// deadline. Spinning for such a Read only delays the handler.
+	probing bool
+}
+
+func (in *inbound) unread() bool { return in.spill.size > 0 || !in.held.empty() }
+
+// Read is net.Conn's.
+func (c *Conn) Read(p []byte) (int, error) {
+	c.rmu.Lock()
+	c.mu.Lock()
+	n, err := c.read(p)
+	c.mu.Unlock()
+	c.rmu.Unlock()
+	raceAcquire()
+	return n, err
+}
+
+func (c *Conn) read(p []byte) (int, error) {
+	if len(p) == 0 && !c.ending.closed {
+		return 0, nil
+	}
+	b, err := c.awaitData(len(p) > 1 || !c.in.probing)
+	if len(p) == 1 {
+		c.in.probing = err != nil
+	}
+	if err != nil {
+		return 0, err
+	}
+	n := 0
+	for {
+		var k int
+		if min(len(b), len(p)-n) < unlockedCopy {
+			k = copy(p[n:], b)
+		} else {
+			c.in.draining = true
+			c.lend()
+			k = copy(p[n:], b)
+			c.reclaim()
+			c.in.draining = false
+		}
+		c.consume(k)
+		if n += k; n == len(p) {
+			return n, nil
+		}
+		if b = c.peek(); b == nil {
+			c.respond()
+			return n, nil
+		}
+	}
+}
+
+// Drain waits for data as Read does, and lends some of it to use, which returns
+// how many bytes it took. use must not wait on anything but a local disk, nor
+// keep the slice, and the peer can change the bytes under it.
+func (c *Conn) Drain(use func([]byte) int) (int, error) {
+	c.rmu.Lock()
+	defer c.rmu.Unlock()
+	defer raceAcquire()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b, err := c.awaitData(true)
+	if err != nil {
+		return 0, err
+	}
+	raceAcquire()
+	c.in.draining = true
+	c.lend()
+	n := use(b)
+	c.reclaim()
+	c.in.draining = false
+	c.consume(n)
+	return n, nil
+}
+
+// awaitData blocks until it can return the oldest unread bytes.
+func (c *Conn) awaitData(spin bool) ([]byte, error) {
+	for {
+		if err := c.interrupted(&c.reader); err != nil {
+			return nil, err
+		}
+		if b := c.peek(); b != nil {
+			return b, nil
+		}
+		c.respond()
+		switch e := &c.ending; {
+		case c.in.unread():
+			continue
+		case e.eof:
+			return nil, io.EOF
+		case e.gone:
+			// Unlike TCP's, this error is not replaced by EOF once reported.
+			e.reported = true
+			return nil, e.err
+		case e.readShut:
+			return nil, io.EOF
+		}
+		if c.out.corked {
+			c.uncork() // the answer cannot come before the question has left
+		}
+		c.wait(&c.reader, link.Message, spin)
+	}
+}
+
+// peek returns the oldest unread bytes, or nil if none have arrived.
+func (c *Conn) peek() []byte {
+	if c.in.spill.size > 0 {
+		return c.in.spill.peek()
+	}
+	for range c.win.full + spareBuffers + 1 {
+		if !c.in.held.empty() {
+			return c.in.held.first().data
+		}
+		if !c.pull() {
+			break
+		}
+	}
+	// A failure in pull may have moved what was held.
+	if c.in.spill.size > 0 {
+		return c.in.spill.peek()
+	}
+	if !c.in.held.empty() {
+		return c.in.held.first().data
+	}
+	return nil
+}
+
+// consume drops n of the bytes that peek returned.
+func (c *Conn) consume(n int) {
+	c.count.BytesReceived += uint64(n)
+	c.in.abandoned = c.in.abandoned && n == 0
+	if c.in.spill.size > 0 {
+		c.in.spill.consume(n)
+	} else if m := c.in.held.first(); n < len(m.data) {
+		m.data = m.data[n:]
+	} else {
+		c.link.Release(c.in.held.pop())
+	}
+	c.respond()
+}

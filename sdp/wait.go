@@ -1,0 +1,162 @@
+package sdp
+
+import (
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+)
+
+// waiter is the one goroutine that may be blocked in a direction, and that
+// direction's deadline.
+type waiter struct {
+	cond   sync.Cond
+	want   link.Want // nonzero while blocked
+	asleep bool      // blocked in the link's Sleep, not on cond
+	spunAt uint64    // activity() at the last spin
+
+	expired  bool
+	deadline time.Time
+	timer    *time.Timer
+}
+
+// activity changes with every message, and is never zero.
+func (c *Conn) activity() uint64 { return 1 + c.count.MessagesSent + c.count.MessagesReceived }
+
+// interrupted returns the error that comes before any look at the stream.
+func (c *Conn) interrupted(w *waiter) error {
+	if c.ending.closed {
+		return net.ErrClosed
+	}
+	if w.expired {
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// wait blocks until something may have changed. It spins at most once for each
+// message that moves.
+func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
+	l := c.link
+	if spin && !c.spinning && w.spunAt != c.activity() && l.PrepareSpin(want) {
+		w.spunAt = c.activity()
+		c.spinning = true
+		c.lend()
+		l.Spin()
+		c.reclaim()
+		c.spinning = false
+	} else {
+		c.block(w, want)
+	}
+	if c.ending.gone {
+		c.releaseEarly()
+	}
+}
+
+func (c *Conn) block(w *waiter, want link.Want) {
+	w.want = want
+	if s := c.sleeper; s != nil && w == &c.reader && s.PrepareSleep(want) {
+		w.asleep = true
+		c.lent++
+		c.settle()
+		c.mu.Unlock()
+		s.Sleep()
+		c.reclaim()
+		c.count.Wakeups++
+		w.want, w.asleep = 0, false
+		return
+	}
+	c.settle()
+	for w.want != 0 {
+		w.cond.Wait()
+	}
+}
+
+func (c *Conn) wake(w *waiter) {
+	if w.want == 0 {
+		return
+	}
+	w.want = 0
+	if w.asleep {
+		c.sleeper.Wake()
+	} else {
+		c.count.Wakeups++
+		w.cond.Signal()
+	}
+}
+
+// handler keeps Notify out of Conn's exported methods.
+type handler struct{ c *Conn }
+
+func (h handler) Notify() {
+	h.c.mu.Lock()
+	h.c.catchUp()
+	h.c.settle()
+	h.c.mu.Unlock()
+}
+
+// catchUp takes in what the link has, for whoever is blocked.
+func (c *Conn) catchUp() {
+	c.drain()
+	if c.writer.want&link.Room != 0 {
+		c.wake(&c.writer)
+	}
+}
+
+// settle leaves the connection fit to be left alone: what can be sent is sent,
+// who can go on is woken, and for everything else a Notify or a tick will come.
+func (c *Conn) settle() {
+	// A peer that sends control messages without pause must not keep us here.
+	for range 4 {
+		if c.ending.gone {
+			c.releaseEarly()
+			return
+		}
+		c.relieve()
+		want := c.sendControl()
+		if want|c.writer.want != 0 && c.nudgedAt != c.activity() {
+			c.nudgedAt = c.activity()
+			c.link.Nudge()
+		}
+		want |= c.writer.want
+		if !c.reader.asleep {
+			want |= c.reader.want
+		}
+		if c.ending.readShut && c.ending.writeShut && !c.ending.eof {
+			want |= link.Message // data now would reset the connection
+		}
+		if want == 0 || c.link.Arm(want) {
+			return
+		}
+		c.catchUp()
+	}
+	c.tickSoon()
+}
+
+// tick is how long the application may stop reading before its unread bytes
+// make way for the peer.
+const tick = time.Millisecond
+
+func (c *Conn) tickSoon() {
+	if c.ticking {
+		return
+	}
+	c.ticking = true
+	c.in.readAtTick = c.count.BytesReceived
+	if c.ticker == nil {
+		c.ticker = time.AfterFunc(tick, c.onTick)
+	} else {
+		c.ticker.Reset(tick)
+	}
+}
+
+func (c *Conn) onTick() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ticking = false
+	c.in.abandoned = c.in.readAtTick == c.count.BytesReceived
+	c.catchUp()
+	c.settle()
+}
