@@ -23,6 +23,9 @@ var (
 	_ [unsafe.Sizeof(WC{})]byte     = [C.sizeof_struct_abi_ibv_wc]byte{}
 )
 
+// Built says whether this build can have RDMA.
+const Built = true
+
 type handle = C.sdpnet_handle
 
 func errno(code C.int) error {

@@ -7,6 +7,9 @@ import (
 	"time"
 )
 
+// Built says whether this build can have RDMA.
+const Built = false
+
 // This build has no RDMA. The *_cgo.go files document these functions.
 
 func Load() error                                                         { return ErrNotBuilt }

@@ -112,7 +112,7 @@ type RecvWR struct {
 type WC struct {
 	ID        uint64
 	Status    Status
-	_         uint32
+	opcode    uint32
 	VendorErr uint32
 	Len       uint32
 	rkey      RKey
@@ -122,7 +122,14 @@ type WC struct {
 	_         [4]uint16
 }
 
-const wcWithInvalidate = 1 << 3
+const (
+	wcWithInvalidate = 1 << 3
+	wcRecv           = 1 << 7
+)
+
+// IsSend reports whether a receive completed with a Send. If not, an RDMA write
+// with immediate data has used up the request, and left its buffer as it was.
+func (w *WC) IsSend() bool { return w.opcode == wcRecv }
 
 // Invalidated returns the key that a received message revoked, if it did.
 func (w *WC) Invalidated() (RKey, bool) { return w.rkey, w.flags&wcWithInvalidate != 0 }

@@ -1,0 +1,91 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+	"github.com/sdpnet/sdpnet/physreg"
+)
+
+// LoadLibraries opens libibverbs and librdmacm, or says why it cannot.
+func LoadLibraries() error {
+	switch err := verbs.Load(); {
+	case err == nil:
+		return nil
+	case errors.Is(err, verbs.ErrNotBuilt):
+		return errNotBuilt
+	default:
+		return &setup.Unavailable{
+			Cause:  "the RDMA libraries cannot be loaded",
+			Remedy: "apt install libibverbs1 librdmacm1 ibverbs-providers",
+			Err:    err,
+		}
+	}
+}
+
+var (
+	errNotBuilt = &setup.Unavailable{Cause: "this build has no RDMA", Remedy: "build for Linux with CGO_ENABLED=1"}
+
+	errNoDevice = &setup.Unavailable{
+		Cause:  "this host has no RDMA device",
+		Remedy: "load the card's driver, or add Soft-RoCE: rdma link add rxe0 type rxe netdev eth0",
+		Err:    syscall.ENODEV,
+	}
+)
+
+const cmNode = "/dev/infiniband/rdma_cm"
+
+// hasDevice asks sysfs. Without it, the libraries have to find out.
+func hasDevice() bool {
+	devices, err := os.ReadDir("/sys/class/infiniband")
+	if errors.Is(err, fs.ErrNotExist) {
+		_, err = os.Stat(cmNode)
+		return err == nil
+	}
+	return err != nil || len(devices) > 0
+}
+
+// explainChannel says why the connection manager could not be opened.
+func explainChannel(err error) error {
+	const cause = "the RDMA connection manager cannot be opened"
+	if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+		return explain("rdma_create_event_channel", err)
+	}
+	f, openErr := os.OpenFile(cmNode, os.O_RDWR, 0)
+	switch {
+	case errors.Is(openErr, fs.ErrNotExist):
+		return &setup.Unavailable{Cause: cause, Remedy: "modprobe rdma_ucm; in a container, pass /dev/infiniband in", Err: openErr}
+	case errors.Is(openErr, fs.ErrPermission):
+		return &setup.Unavailable{Cause: cause, Remedy: "chmod a+rw " + cmNode + " /dev/infiniband/uverbs*", Err: openErr}
+	case openErr != nil:
+		return explain("rdma_create_event_channel", openErr)
+	}
+	f.Close()
+	return &setup.Unavailable{
+		Cause:  "libibverbs can use none of this host's RDMA devices",
+		Remedy: "apt install ibverbs-providers; modprobe ib_uverbs",
+		Err:    err,
+	}
+}
+
+// explain turns the failure of a step of the set-up into a cause and a remedy.
+func explain(step string, err error) error {
+	u := &setup.Unavailable{Cause: "RDMA set-up failed in " + step, Err: err}
+	switch limit := physreg.Limit(); {
+	case errors.Is(err, syscall.ENOMEM) && limit < math.MaxInt64:
+		pinned, _ := physreg.Totals()
+		u.Cause = fmt.Sprintf("the memlock limit of %d KiB leaves no room for RDMA buffers, with %d KiB pinned", limit>>10, pinned>>10)
+		u.Remedy = "ulimit -l unlimited, or LimitMEMLOCK=infinity in the service's unit"
+	case errors.Is(err, syscall.EMFILE):
+		u.Remedy = "raise the limit on descriptors: ulimit -n"
+	case errors.Is(err, syscall.EACCES):
+		u.Remedy = "chmod a+rw /dev/infiniband/uverbs*"
+	}
+	return u
+}

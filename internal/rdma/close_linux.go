@@ -1,0 +1,222 @@
+package rdma
+
+import (
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	// Close waits closeWait for the peer's device to have the last message. The
+	// link then goes on trying in the background, until orphanWait.
+	closeWait  = 2 * time.Second
+	orphanWait = 60 * time.Second
+
+	// The ID stays for this long after a disconnect that is not answered, since
+	// destroying it stops the resending.
+	disconnectWait = 10 * time.Second
+
+	// lastReceiveWait bounds the wait for the news that a queue pair will take no
+	// more shared buffers. Not every driver sends it.
+	lastReceiveWait = 100 * time.Millisecond
+)
+
+// ending is how far a link has gone in failing and closing.
+type ending struct {
+	cause   atomic.Pointer[error] // the first reason; nothing is posted afterwards
+	ended   atomic.Bool           // no message will arrive any more
+	evicted atomic.Bool           // the device wants the link's resources back
+
+	closing     atomic.Bool
+	lastReceive atomic.Bool
+	wake        chan struct{} // says that a flag above, or tx.done, has changed
+	held        io.Closer
+
+	// life is held while the queue pair changes state or is destroyed.
+	life         sync.Mutex
+	halted       bool
+	disconnected bool // the peer has been told
+	freed        bool
+}
+
+// Hold makes Close close c too.
+func (l *Link) Hold(c io.Closer) { l.held = c }
+
+func (l *Link) poke() {
+	select {
+	case l.wake <- struct{}{}:
+	default:
+	}
+}
+
+// fail ends the link, in the background. Any lock may be held.
+func (l *Link) fail(cause error) {
+	if l.cause.Load() == nil && l.cause.CompareAndSwap(nil, &cause) {
+		go l.end()
+	}
+}
+
+// failAfterDrain lets a waiting completion give a better reason first.
+func (l *Link) failAfterDrain(cause error) {
+	l.life.Lock()
+	if !l.freed {
+		l.cq.drain()
+	}
+	l.life.Unlock()
+	l.fail(cause)
+}
+
+// evict ends the link, and has the engine close it without the application.
+func (l *Link) evict(cause error) {
+	l.evicted.Store(true)
+	l.fail(cause)
+	if l.ended.Load() {
+		go l.notify()
+	}
+}
+
+func (l *Link) end() {
+	l.life.Lock()
+	if !l.freed {
+		l.halt()
+	}
+	l.life.Unlock()
+	l.ended.Store(true)
+	l.poke()
+	l.notify()
+}
+
+// halt stops the queue pair, tells the peer, and takes in what had arrived. The
+// caller holds life.
+func (l *Link) halt() {
+	if l.halted {
+		return
+	}
+	l.halted = true
+	l.disconnected = l.ep.id.Disconnect() == nil
+	if !l.disconnected || l.work.dev.attr.IWARP {
+		_ = l.qp.Fail() // otherwise Disconnect has done it
+	}
+	l.cq.drain()
+}
+
+// handle takes an asynchronous event of the link's queue pair.
+func (l *Link) handle(kind verbs.AsyncType) {
+	switch kind {
+	case verbs.QPFatal:
+		go l.failAfterDrain(errPairFailed)
+	case verbs.QPRequestError, verbs.QPAccessError:
+		l.fail(errBadAccess)
+	case verbs.QPLastReceive:
+		l.lastReceive.Store(true)
+		l.poke()
+	case verbs.CommEstablish:
+		go func() {
+			l.life.Lock()
+			defer l.life.Unlock()
+			if !l.freed {
+				_ = l.ep.id.Establish() // fails if the handshake has caught up
+			}
+		}()
+	}
+}
+
+// Close implements link.Link.
+func (l *Link) Close(how link.End) {
+	l.handler.Store(nil)
+	if l.held != nil {
+		defer l.held.Close()
+	}
+	if how == link.Abandon || l.cause.Load() != nil {
+		go l.free()
+		return
+	}
+	l.closing.Store(true)
+	l.mu.Lock()
+	l.signalAll()
+	l.flush()
+	last := l.tx.queued
+	l.mu.Unlock()
+
+	delivered := func() bool { return l.Completed(last) || l.ended.Load() }
+	l.await(delivered, closeWait)
+	go func() {
+		l.await(delivered, orphanWait)
+		l.free()
+	}()
+}
+
+func (l *Link) await(done func() bool, limit time.Duration) {
+	if done() {
+		return
+	}
+	l.cq.entry.Expect()
+	timer := time.NewTimer(limit)
+	defer timer.Stop()
+	for !done() {
+		select {
+		case <-l.wake:
+		case <-timer.C:
+			return
+		}
+	}
+}
+
+func (l *Link) free() {
+	closed := net.ErrClosed
+	l.cause.CompareAndSwap(nil, &closed)
+	l.life.Lock()
+	l.halt()
+	if l.rx.srq != nil {
+		l.await(l.lastReceive.Load, lastReceiveWait)
+		l.cq.drain()
+	}
+	l.freed = true
+	l.life.Unlock()
+	l.dismantle()
+
+	if l.disconnected {
+		select {
+		case <-l.ep.over:
+		case <-time.After(disconnectWait):
+		}
+	}
+	l.ep.Close()
+}
+
+// dismantle undoes as much of build as was done.
+func (l *Link) dismantle() {
+	l.mu.Lock()
+	l.tx.stopped = true
+	for _, t := range [...]*time.Timer{l.tx.keepAliveTimer, l.tx.trimTimer} {
+		if t != nil {
+			t.Stop()
+		}
+	}
+	l.mu.Unlock()
+
+	if l.qp != 0 {
+		l.cq.leave(l)
+		manager.mu.Lock()
+		l.ep.id.DetachQP()
+		manager.mu.Unlock()
+		_ = l.qp.Destroy() // fails only if the device has gone
+	}
+	if l.cq != nil {
+		l.cq.unclaim()
+	}
+	if l.tx.held > 0 {
+		l.mu.Lock()
+		l.tx.free(l.work.pool)
+		l.rx.free(l.work.pool)
+		retire(l.count)
+		l.count = Counters{}
+		l.mu.Unlock()
+	}
+	l.work.dev.leave()
+}

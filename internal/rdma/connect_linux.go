@@ -1,0 +1,174 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	// Every slot of the send queue is as large as the inline limit, and on a card
+	// that memory is pinned. So more than defaultInline must be asked for.
+	defaultInline = 256
+	maxInline     = 1024
+
+	maxReads = 16
+
+	// A request is sent again after 4.096 µs << ackTimeout, which is 0.54 s, and
+	// retries times. On Soft-RoCE, 7 would mean for ever.
+	ackTimeout = 17
+	retries    = 6
+
+	// A shared receive queue may be empty for a moment. The sender then waits
+	// for rnrTimer, which is 2.56 ms, as often as it takes.
+	rnrTimer   = 16
+	rnrForever = 7
+)
+
+// inlineSteps are the limits of known devices, and some between. No query gives
+// a device's limit: asking for too much fails.
+var inlineSteps = [...]int{828, 512, 256, 220, 128, 101, 96, 64, 48, 32, 0}
+
+// building bounds the threads that are blocked in making queue pairs.
+var building = make(chan struct{}, 4)
+
+// NewLink gives a resolved endpoint or a request its queue pair, with receives
+// posted. On success the link owns the endpoint.
+func (e *Endpoint) NewLink(cfg *setup.Config) (*Link, error) {
+	building <- struct{}{}
+	defer func() { <-building }()
+	if err := e.attach(); err != nil {
+		return nil, err
+	}
+	d := e.device.Load()
+	if d == nil {
+		return nil, noAdapter("the route to the peer", syscall.ENODEV)
+	}
+	w, err := d.enter()
+	if err != nil {
+		return nil, err
+	}
+	l := &Link{ep: e, work: w}
+	l.spinLook = l.look
+	l.wake = make(chan struct{}, 1)
+	if err := l.build(cfg); err != nil {
+		l.dismantle()
+		return nil, err
+	}
+	e.link.Store(l)
+	if d.removed.Load() {
+		l.evict(errRemoved) // the news came before we could be found
+	}
+	return l, nil
+}
+
+// build leaves what it has made, even if it fails, for dismantle.
+func (l *Link) build(cfg *setup.Config) (err error) {
+	w, own := l.work, 1+recvDepth
+	var srq *sharedQueue
+	if cfg.SharedReceiveQueue {
+		if srq, err = w.sharedQueue(); err != nil {
+			return err
+		}
+		if srq != nil {
+			own = 1
+		}
+	}
+	buffers, err := w.pool.Get(bufpool.Essential, bufpool.MinSize, own)
+	if err != nil {
+		return explain("registering buffers", err)
+	}
+	l.tx.start(buffers[0])
+	qp := verbs.QPConfig{PD: w.domain.PD(), Sends: sendDepth, Recvs: recvDepth}
+	if srq != nil {
+		l.rx.srq, l.rx.size, qp.SRQ = srq, srqBufferSize, srq.handle
+	} else {
+		l.rx.start(buffers[1:])
+	}
+	if l.cq, err = w.claimQueue(srq); err != nil {
+		return err
+	}
+	qp.CQ = l.cq.handle
+	if err := l.createQP(qp, cfg.InlineLimit); err != nil {
+		return explain("rdma_create_qp", err)
+	}
+	l.cq.join(l)
+	if err := l.qp.Post(l.rx.repost, nil); err != nil {
+		return explain("ibv_post_recv", err)
+	}
+	l.rx.repost = l.rx.repost[:0]
+	return nil
+}
+
+// createQP finds the most inline data, up to limit, that the device takes.
+func (l *Link) createQP(config verbs.QPConfig, limit int) error {
+	if limit == 0 {
+		limit = defaultInline
+	}
+	config.Inline = max(min(limit, int(l.work.inlineLimit.Load())), 0)
+	info, err := l.ep.id.CreateQP(config)
+	for _, step := range inlineSteps {
+		if err != nil && step < config.Inline {
+			config.Inline = step
+			// Less inline data also needs less memory, which says nothing of the device.
+			tooMuch := !errors.Is(err, syscall.ENOMEM)
+			if info, err = l.ep.id.CreateQP(config); err == nil && tooMuch {
+				l.work.inlineLimit.Store(int32(step))
+			}
+		}
+	}
+	if err != nil {
+		return err
+	}
+	l.qp, l.qpNum = info.QP, info.Num
+	l.tx.inline = config.Inline
+	l.tx.scratch = make([]byte, chainLength*config.Inline)
+	return nil
+}
+
+func (l *Link) param(data []byte) verbs.ConnParam {
+	e, attr := l.ep, &l.work.dev.attr
+	e.readsServed = uint8(min(int(e.readsServed), attr.MaxReadsServed, maxReads))
+	e.readsSent = uint8(min(int(e.readsSent), attr.MaxReadsSent, maxReads))
+	_ = e.id.SetAckTimeout(ackTimeout) // older kernels and iWARP have their own
+	return verbs.ConnParam{
+		Data:        data,
+		ReadsServed: e.readsServed, ReadsSent: e.readsSent,
+		Retries: retries, RNRRetries: rnrForever,
+	}
+}
+
+// Connect sends the request, and returns the private data of the reply.
+func (l *Link) Connect(ctx context.Context, data []byte) ([]byte, error) {
+	if err := l.ep.id.Connect(l.param(data)); err != nil {
+		return nil, explain("rdma_connect", err)
+	}
+	event, err := l.ep.await(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if !l.work.dev.attr.IWARP {
+		l.ep.readsSent = min(l.ep.readsSent, event.ReadsSent)
+	}
+	l.connected()
+	return event.Data, nil
+}
+
+// Accept answers the request. The link can be used at once.
+func (l *Link) Accept(data []byte) error {
+	if err := l.ep.id.Accept(l.param(data)); err != nil {
+		return explain("rdma_accept", err)
+	}
+	l.connected()
+	return nil
+}
+
+func (l *Link) connected() {
+	if l.rx.srq != nil {
+		_ = l.qp.SetRNRTimer(rnrTimer) // the default, 655 ms, is slow but works
+	}
+}

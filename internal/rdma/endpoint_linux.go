@@ -1,0 +1,235 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	resolveTimeout = 5 * time.Second
+
+	// The most that the kernel queues for a listener.
+	listenBacklog = 1024
+)
+
+// Endpoint is an ID of the connection manager: a listener, or one end of a
+// connection that has no queue pair yet. Its owner calls one method at a time.
+type Endpoint struct {
+	id        verbs.ID
+	route     verbs.Route
+	onRequest func(*Request) // for a listener
+
+	// The RDMA reads that may be outstanding in each direction.
+	readsServed, readsSent uint8
+
+	device atomic.Pointer[device] // set once the ID is bound to one
+	link   atomic.Pointer[Link]
+
+	events  chan verbs.Event // the success that a step is waiting for
+	endOnce sync.Once
+	ending  verbs.Event   // set before over is closed
+	over    chan struct{} // closed by the event after which no other matters
+}
+
+func newEndpoint(space verbs.PortSpace, onRequest func(*Request)) (*Endpoint, error) {
+	if err := Check(); err != nil {
+		return nil, err
+	}
+	manager.mu.Lock()
+	defer manager.mu.Unlock()
+	id, err := manager.channel.CreateID(space)
+	if err != nil {
+		return nil, explain("rdma_create_id", err)
+	}
+	e := adopt(id)
+	e.onRequest = onRequest
+	return e, nil
+}
+
+// Local is the endpoint's address. A zone is an interface's index.
+func (e *Endpoint) Local() netip.AddrPort { return e.route.Local }
+
+// Remote is the peer's address, as the peer states it.
+func (e *Endpoint) Remote() netip.AddrPort { return e.route.Remote }
+
+// Over is closed when the endpoint has lost its peer or its device.
+func (e *Endpoint) Over() <-chan struct{} { return e.over }
+
+// Close frees the endpoint. One that has become a Link belongs to that.
+func (e *Endpoint) Close() {
+	if e.device.Load() == nil && e.id.Route().Context != 0 {
+		_ = e.attach() // librdmacm has opened the device, so we must watch for its removal
+	}
+	e.destroy()
+	if d := e.device.Load(); d != nil {
+		d.release()
+	}
+}
+
+func (e *Endpoint) destroy() {
+	manager.mu.Lock()
+	delete(manager.endpoints, e.id)
+	manager.mu.Unlock()
+	_ = e.id.Destroy() // the library frees it even if the kernel already has
+}
+
+// deliver runs on the manager's goroutine, and must not block.
+func (e *Endpoint) deliver(event verbs.Event) {
+	switch event.Type {
+	case verbs.AddrResolved, verbs.RouteResolved, verbs.Established:
+		select {
+		case e.events <- event:
+		default:
+		}
+		return
+	case verbs.DeviceRemoval:
+		if d := e.device.Load(); d != nil {
+			d.remove()
+		}
+	case verbs.AddrError, verbs.RouteError, verbs.ConnectError, verbs.Unreachable, verbs.Rejected, verbs.Disconnected:
+	default:
+		return
+	}
+	e.endOnce.Do(func() {
+		e.ending = event
+		close(e.over)
+	})
+	if l := e.link.Load(); l != nil {
+		l.fail(linkError(event))
+	}
+}
+
+// await waits for the outcome of the step that was just started.
+func (e *Endpoint) await(ctx context.Context) (verbs.Event, error) {
+	select {
+	case event := <-e.events:
+		return event, nil
+	case <-e.over:
+		return verbs.Event{}, dialError(e.ending)
+	case <-ctx.Done():
+		return verbs.Event{}, ctx.Err()
+	}
+}
+
+// attach notes the device to which the ID has been bound, if there is one.
+func (e *Endpoint) attach() error {
+	if e.device.Load() != nil {
+		return nil
+	}
+	if e.route = e.id.Route(); e.route.Context == 0 {
+		return nil
+	}
+	d, err := acquireDevice(e.route)
+	if err != nil {
+		return err
+	}
+	e.device.Store(d)
+	return nil
+}
+
+func (e *Endpoint) bind(addr netip.AddrPort) error {
+	switch err := e.id.Bind(addr); {
+	case err == nil:
+		return e.attach()
+	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENOENT):
+		return noAdapter(addr.Addr().String(), err)
+	case errors.Is(err, syscall.EADDRINUSE), errors.Is(err, syscall.EADDRNOTAVAIL):
+		// The second is what a clash with a wildcard gives.
+		return portTaken(addr)
+	default:
+		return explain("rdma_bind_addr", err)
+	}
+}
+
+// Bind returns an endpoint from which to dial. The address may be a wildcard,
+// and the port is only a preference.
+func Bind(local netip.AddrPort) (*Endpoint, error) {
+	e, err := newEndpoint(verbs.SpaceTCP, nil)
+	if err != nil {
+		return nil, err
+	}
+	err = e.bind(local)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = e.bind(netip.AddrPortFrom(local.Addr(), 0))
+	}
+	if err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+// Resolve finds the device and the path that lead to remote.
+func (e *Endpoint) Resolve(ctx context.Context, remote netip.AddrPort) error {
+	if err := e.id.ResolveAddr(remote, resolveTimeout); err != nil {
+		return unresolved(err)
+	}
+	if _, err := e.await(ctx); err != nil {
+		return err
+	}
+	if err := e.attach(); err != nil {
+		return err
+	}
+	if err := e.id.ResolveRoute(resolveTimeout); err != nil {
+		return unresolved(err)
+	}
+	if _, err := e.await(ctx); err != nil {
+		return err
+	}
+	e.route = e.id.Route()
+	e.readsServed, e.readsSent = maxReads, maxReads
+	return nil
+}
+
+// Request is a dialer's request, which the listener must reject, close or make
+// a Link of.
+type Request struct {
+	*Endpoint
+	Data []byte // private data, padded with zeros
+}
+
+// Reject turns the dialer away, and closes the endpoint.
+func (r *Request) Reject(reason setup.Refusal) {
+	_ = r.id.Reject(encodeRefusal(reason)) // if this fails, closing rejects too
+	r.Close()
+}
+
+// Listen serves addr. The kernel takes a loopback address for a wildcard. The
+// handler runs on the manager's goroutine, and must not block.
+func Listen(addr netip.AddrPort, v6only bool, handler func(*Request)) (*Endpoint, error) {
+	e, err := newEndpoint(verbs.SpaceTCP, handler)
+	if err != nil {
+		return nil, err
+	}
+	if err = e.listen(addr, v6only); err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *Endpoint) listen(addr netip.AddrPort, v6only bool) error {
+	if addr.Addr().Is6() {
+		if err := e.id.SetV6Only(v6only || !addr.Addr().IsUnspecified()); err != nil {
+			return explain("rdma_set_option", err)
+		}
+	}
+	if err := e.bind(addr); err != nil {
+		return err
+	}
+	switch err := e.id.Listen(listenBacklog); {
+	case errors.Is(err, syscall.EADDRINUSE):
+		return portTaken(addr)
+	case err != nil:
+		return explain("rdma_listen", err)
+	}
+	return nil
+}

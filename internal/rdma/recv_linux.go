@@ -1,0 +1,203 @@
+package rdma
+
+import (
+	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	// recvDepth is the number of receive buffers of a link. Small as they start,
+	// a thousand links need 26 MiB.
+	recvDepth = 24
+
+	recvRing = 32 // a power of two, no less than recvDepth
+)
+
+// arrival is a place in the ring of messages.
+type arrival struct {
+	buffer bufpool.Buffer // the link's own, posted for this message
+
+	// Set by whoever polls.
+	len     uint32
+	revoked verbs.RKey // zero unless the message invalidated a key
+	index   uint32     // of the shared buffer
+	shared  []byte
+}
+
+// receiver is the receiving direction. The cursors count messages and wrap:
+// released <= lent <= arrived <= released + recvDepth. Whoever polls moves
+// arrived, and the engine the others.
+type receiver struct {
+	ring                    [recvRing]arrival
+	released, lent, arrived atomic.Uint32
+
+	srq     *sharedQueue
+	size    int              // of the buffers that are posted from now on
+	larger  []bufpool.Buffer // one for each smaller buffer in the ring
+	repost  []verbs.RecvWR   // goes out with the next send; under Link.mu
+	overrun bool             // under the completion queue's lock
+}
+
+func (r *receiver) at(n uint32) *arrival { return &r.ring[n%recvRing] }
+
+func (r *receiver) unreleased() int {
+	released := r.released.Load()
+	return int(r.arrived.Load() - released)
+}
+
+func recvRequest(id uint64, b bufpool.Buffer) verbs.RecvWR {
+	mem := b.Bytes()
+	return verbs.RecvWR{ID: id, Addr: verbs.Address(mem), Len: uint32(len(mem)), LKey: b.LKey()}
+}
+
+// start takes the link's own buffers, ready to be posted.
+func (r *receiver) start(buffers []bufpool.Buffer) {
+	r.size = bufpool.MinSize
+	r.repost = make([]verbs.RecvWR, 0, recvDepth)
+	for i, b := range buffers {
+		r.ring[i].buffer = b
+		r.repost = append(r.repost, recvRequest(kindRecv, b))
+	}
+}
+
+// arrive publishes a message, under the completion queue's lock.
+func (l *Link) arrive(wc *verbs.WC) event {
+	r := &l.rx
+	next := r.arrived.Load()
+	// Only a shared queue can take more from a peer than the link has promised.
+	if r.overrun = r.overrun || next-r.released.Load() >= recvDepth; r.overrun {
+		if r.srq != nil {
+			r.srq.discard(uint32(wc.ID))
+		}
+		l.fail(errOverrun)
+		return 0
+	}
+	a := r.at(next)
+	a.len, a.revoked = wc.Len, 0
+	if key, ok := wc.Invalidated(); ok {
+		a.revoked = key
+	}
+	if !wc.IsSend() {
+		a.len = 0 // an RDMA write with immediate data filled no buffer
+	}
+	if r.srq != nil {
+		a.shared, a.index = r.srq.take(uint32(wc.ID), a.len)
+	}
+	r.arrived.Store(next + 1)
+	return gotMessage
+}
+
+// Next implements link.Link.
+func (l *Link) Next() ([]byte, error) {
+	r := &l.rx
+	ended := l.ended.Load() // first, since no message arrives after it is set
+	next := r.lent.Load()
+	if next == r.arrived.Load() {
+		if ended {
+			return nil, *l.cause.Load()
+		}
+		return nil, nil
+	}
+	r.lent.Store(next + 1)
+	a := r.at(next)
+	if r.srq != nil {
+		return a.shared, nil
+	}
+	return a.buffer.Bytes()[:a.len:a.len], nil
+}
+
+// Revoked returns the key that the message which Next has just lent
+// invalidated, or zero.
+func (l *Link) Revoked() verbs.RKey { return l.rx.at(l.rx.lent.Load() - 1).revoked }
+
+// Release implements link.Link.
+func (l *Link) Release(n int) {
+	r := &l.rx
+	first := r.released.Load()
+	if r.srq != nil {
+		r.giveShared(first, first+uint32(n))
+	} else {
+		l.mu.Lock()
+		for i := range uint32(n) {
+			b := r.at(first + i).buffer
+			if len(b.Bytes()) < r.size {
+				l.work.pool.Put(b)
+				b, r.larger = r.larger[len(r.larger)-1], r.larger[:len(r.larger)-1]
+			}
+			r.at(first + i + recvDepth).buffer = b
+			r.repost = append(r.repost, recvRequest(kindRecv, b))
+		}
+		l.mu.Unlock()
+	}
+	r.released.Store(first + uint32(n))
+}
+
+func (r *receiver) giveShared(from, to uint32) {
+	for ; from != to; from++ {
+		a := r.at(from)
+		r.srq.give(a.index)
+		a.shared = nil
+	}
+}
+
+// Posted implements link.Link.
+func (l *Link) Posted() int { return recvDepth - int(l.rx.lent.Load()-l.rx.released.Load()) }
+
+// RecvSize implements link.Link. Buffers never shrink, so the oldest is the
+// smallest.
+func (l *Link) RecvSize() int {
+	r := &l.rx
+	if len(r.larger) == 0 || l.Posted() == 0 {
+		return r.size
+	}
+	return len(r.at(r.lent.Load()).buffer.Bytes())
+}
+
+// Grow implements link.Grower. It settles for what the budget has left, and
+// takes all the buffers now, so that it can keep its word.
+func (l *Link) Grow(size int) int {
+	r := &l.rx
+	if r.srq != nil {
+		return r.size
+	}
+	for size = bufferSize(size); size > r.size; size /= 4 {
+		if larger, err := l.work.pool.Get(bufpool.Receive, size, recvDepth); err == nil {
+			for _, b := range r.larger {
+				l.work.pool.Put(b)
+			}
+			r.larger, r.size = larger, size
+		}
+	}
+	return r.size
+}
+
+// bufferSize is the size of the pool's buffer for n bytes.
+func bufferSize(n int) int { return bufpool.MinSize << (2 * classOf(n)) }
+
+func (r *receiver) memory() int {
+	if r.srq != nil {
+		return r.unreleased() * r.size
+	}
+	total := len(r.larger) * r.size
+	for i := range uint32(recvDepth) {
+		total += len(r.at(r.released.Load() + i).buffer.Bytes())
+	}
+	return total
+}
+
+// free returns the buffers, once nothing can arrive any more.
+func (r *receiver) free(pool *bufpool.Pool) {
+	first := r.released.Load()
+	if r.srq != nil {
+		r.giveShared(first, r.arrived.Load())
+		return
+	}
+	for i := range uint32(recvDepth) {
+		pool.Put(r.at(first + i).buffer)
+	}
+	for _, b := range r.larger {
+		pool.Put(b)
+	}
+}

@@ -1,0 +1,154 @@
+package rdma
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+	"github.com/sdpnet/sdpnet/physreg"
+)
+
+// workspace is what the links on one device share.
+type workspace struct {
+	dev    *device
+	domain *physreg.Domain
+	pool   *bufpool.Pool
+	async  *watcher
+
+	inlineLimit atomic.Int32 // the most that is worth asking the device for
+
+	mu  sync.Mutex
+	cqs []*completionQueue
+	srq *sharedQueue // made for the first link that wants it
+}
+
+func newWorkspace(d *device) (*workspace, error) {
+	domain, err := physreg.NewDomain(d.ctx)
+	if err != nil {
+		return nil, explain("making a protection domain", err)
+	}
+	w := &workspace{dev: d, domain: domain, pool: bufpool.New(domain)}
+	w.inlineLimit.Store(maxInline)
+	_, fd := d.ctx.FDs()
+	if w.async, err = watch(fd, w.serveEvents); err != nil {
+		_ = domain.Close()
+		return nil, explain("watching the device", err)
+	}
+	return w, nil
+}
+
+// close frees what is left when no link is. Failures mean that the device has
+// gone, and its objects with it.
+func (w *workspace) close() {
+	w.async.stop()
+	for _, cq := range w.cqs {
+		cq.close()
+	}
+	if w.srq != nil {
+		w.srq.close()
+	}
+	w.pool.Close()
+	_ = w.domain.Close()
+}
+
+// claimQueue returns a completion queue with room set aside for one more link.
+func (w *workspace) claimQueue(srq *sharedQueue) (*completionQueue, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, cq := range w.cqs {
+		if cq.claim(srq) {
+			return cq, nil
+		}
+	}
+	cq, err := newCompletionQueue(w.dev, len(w.cqs), srq)
+	if err != nil {
+		return nil, err
+	}
+	w.cqs = append(w.cqs, cq)
+	return cq, nil
+}
+
+// sharedQueue returns the shared receive queue, or nil if the device has none.
+func (w *workspace) sharedQueue() (*sharedQueue, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.srq == nil && w.dev.attr.MaxSRQ > 0 && w.dev.attr.MaxSRQWR >= srqStart {
+		srq, err := newSharedQueue(w)
+		if err != nil {
+			return nil, err
+		}
+		w.srq = srq
+	}
+	if w.srq != nil && w.srq.broken.Load() {
+		return nil, nil
+	}
+	return w.srq, nil
+}
+
+func (w *workspace) queues() ([]*completionQueue, *sharedQueue) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Clone(w.cqs), w.srq
+}
+
+func (w *workspace) links() []*Link {
+	var links []*Link
+	cqs, _ := w.queues()
+	for _, cq := range cqs {
+		links = append(links, cq.members()...)
+	}
+	return links
+}
+
+func (w *workspace) evictAll(cause error) {
+	for _, l := range w.links() {
+		l.evict(cause)
+	}
+}
+
+// serveEvents passes the device's asynchronous events to those that they hit.
+func (w *workspace) serveEvents() {
+	for {
+		event, err := w.dev.ctx.NextEvent()
+		if err != nil {
+			return
+		}
+		w.handle(event)
+	}
+}
+
+func (w *workspace) handle(event verbs.AsyncEvent) {
+	cqs, srq := w.queues()
+	ourSRQ := srq != nil && uintptr(srq.handle) == event.Object
+	switch event.Type {
+	case verbs.DeviceFatal:
+		w.evictAll(errDeviceFatal)
+	case verbs.SRQLowWater:
+		if ourSRQ {
+			srq.refill()
+		}
+	case verbs.SRQError:
+		if ourSRQ {
+			srq.broken.Store(true)
+			for _, l := range w.links() {
+				if l.rx.srq != nil {
+					l.evict(errQueueFailed)
+				}
+			}
+		}
+	case verbs.CQError:
+		for _, cq := range cqs {
+			if uintptr(cq.handle) == event.Object {
+				cq.fail()
+			}
+		}
+	default:
+		for _, cq := range cqs {
+			if l := cq.member(event.QPNum); l != nil && uintptr(l.qp) == event.Object {
+				l.handle(event.Type)
+			}
+		}
+	}
+}
