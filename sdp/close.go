@@ -42,6 +42,7 @@ func (c *Conn) linkEnded(err error) {
 		e.eof, e.grace = true, true
 	} else {
 		e.err = err
+		e.failed = errors.Is(err, syscall.EPROTO)
 	}
 	c.stop()
 }

@@ -97,6 +97,14 @@ func (h handler) Notify() {
 	h.c.mu.Unlock()
 }
 
+func (h handler) WhileIdle(f func()) {
+	h.c.mu.Lock()
+	defer h.c.mu.Unlock()
+	if _, gone := h.c.link.(released); !gone && h.c.out.open == nil {
+		f()
+	}
+}
+
 // catchUp takes in what the link has, for whoever is blocked.
 func (c *Conn) catchUp() {
 	c.drain()

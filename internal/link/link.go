@@ -65,6 +65,13 @@ type Handler interface {
 	Notify()
 }
 
+// Locker is a Handler that lets a link do housekeeping of its own.
+type Locker interface {
+	// WhileIdle calls f under the engine's lock, unless a reserved buffer is in
+	// use or the link is being closed. The rules for calling it are Notify's.
+	WhileIdle(f func())
+}
+
 // Link carries the messages of one connection.
 type Link interface {
 	// Start names the handler, once, and calls nothing yet. Afterwards the link

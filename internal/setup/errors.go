@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"errors"
 	"strconv"
 	"syscall"
 )
@@ -24,6 +25,10 @@ func (u *Unavailable) Error() string {
 }
 
 func (u *Unavailable) Unwrap() error { return u.Err }
+
+// ErrNoListener says that a lookup found nobody on a port. That may be the
+// lookup's fault, so it is not ECONNREFUSED.
+var ErrNoListener = errors.New("no listener found")
 
 // Refusal is a listener's reason for turning a dialer away. The numbers are
 // part of the wire protocol and of the shared-memory layout.

@@ -1,0 +1,216 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// Acceptor decides on the connections of one trunk. Its methods must not block.
+type Acceptor interface {
+	// Open is offered a connection. It calls l.Accept or returns a refusal. hello
+	// is in memory that the peer can write.
+	Open(l *Link, hello []byte) setup.Refusal
+	// Closed says that the link that was accepted with this port has closed.
+	Closed(port uint16)
+}
+
+// Welcome makes a trunk of fd, a non-blocking socket accepted from a dialer who
+// is user, and owns fd from then on. admit judges the addresses that the dialer
+// claims. sharedPort says that other sockets may listen on the same port.
+func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit func(Route) (Acceptor, setup.Refusal)) (t *Trunk, err error) {
+	sock := newSocket(fd)
+	refuse := func(r setup.Refusal) (*Trunk, error) {
+		_ = send(fd, appendWelcome(nil, r, false), -1) // a courtesy
+		sock.file.Close()
+		return nil, r
+	}
+	if !quota.take(user) {
+		return refuse(setup.RefusedLimit)
+	}
+	defer func() {
+		if err != nil {
+			quota.give(user, 1)
+			sock.file.Close()
+		}
+	}()
+
+	var greeting [greetingLen]byte
+	stray, err := sock.receiveWithin(ctx, greeting[:], 0)
+	if err != nil {
+		return nil, err
+	}
+	if stray >= 0 {
+		unix.Close(stray)
+		return refuse(setup.RefusedMalformed)
+	}
+	route, refusal := parseGreeting(&greeting)
+	var acceptor Acceptor
+	if refusal == 0 {
+		acceptor, refusal = admit(route)
+	}
+	if refusal != 0 {
+		return refuse(refusal)
+	}
+
+	bells, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return refuse(errNoMemory)
+	}
+	err = send(fd, appendWelcome(nil, 0, sharedPort), bells[1])
+	unix.Close(bells[1])
+	var seg *segment
+	if err == nil {
+		seg, err = receiveFirstSegment(ctx, sock)
+	}
+	if err != nil {
+		unix.Close(bells[0])
+		return nil, err
+	}
+	t = newTrunk(listener, sock, newSocket(bells[0]), seg)
+	t.acceptor, t.user = acceptor, user
+	go t.run()
+	return t, nil
+}
+
+func receiveFirstSegment(ctx context.Context, sock socket) (*segment, error) {
+	var token [1]byte
+	fd, err := sock.receiveWithin(ctx, token[:], 0)
+	if err != nil {
+		return nil, err
+	}
+	if fd < 0 {
+		return nil, fmt.Errorf("the dialer sent no segment: %w", unix.EPROTO)
+	}
+	defer unix.Close(fd)
+	if err := checkSegment(fd); err != nil {
+		return nil, err
+	}
+	return mapSegment(fd)
+}
+
+// takeSegment adds the dialer's next segment. An error ends the trunk.
+func (t *Trunk) takeSegment(fd int) error {
+	defer unix.Close(fd)
+	if err := checkSegment(fd); err != nil {
+		return err
+	}
+	switch {
+	case t.retired.Load():
+	case len(*t.blocks.Load()) == maxSegments || !quota.take(t.user):
+		t.refuseDials(setup.RefusedLimit)
+	default:
+		seg, err := mapSegment(fd)
+		if err != nil {
+			quota.give(t.user, 1)
+			t.refuseDials(errNoMemory)
+			break
+		}
+		t.addBlock(seg)
+	}
+	return nil
+}
+
+// refuseDials tells the dialer to open no more connections on this trunk.
+func (t *Trunk) refuseDials(why setup.Refusal) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.retired.Swap(true) || t.freed {
+		return
+	}
+	t.theirs.news.Store(uint32(why))
+	ring(t.sock.fd)
+	t.tidy()
+}
+
+// answer deals with a signal for a slot that we have no link on.
+func (t *Trunk) answer(s *slot) {
+	opening := phase(s.control().status[listener].phase.Load())
+	if opening.step() != stepOpening {
+		return
+	}
+	l := newLink(t, s, opening.generation())
+	refusal := errClosed
+	t.mu.Lock()
+	t.links++
+	t.mu.Unlock()
+	if !t.retired.Load() {
+		refusal = t.acceptor.Open(l, l.first())
+	}
+	if refusal != 0 {
+		l.conclude(makePhase(opening.generation(), 0, uint8(refusal), stepRefused))
+		t.dropLink()
+	}
+}
+
+// ErrAbandoned says that the dialer gave up before it was accepted.
+var ErrAbandoned = errors.New("the dialer gave up")
+
+// Accept answers the dialer with ack and its source port. If it fails, the
+// Acceptor must return a refusal.
+func (l *Link) Accept(ack []byte, port uint16) error {
+	// If the dialer has moved on, it ignores this cell by its generation.
+	l.putFirst(ack)
+	l.released.Store(1)
+	l.port = port
+	l.slot.link.Store(l)
+	if !l.conclude(makePhase(uint32(l.stamp>>32), port, 0, stepAccepted)) {
+		l.slot.link.Store(nil)
+		return ErrAbandoned
+	}
+	return nil
+}
+
+// conclude ends the opening, unless the dialer has done so first.
+func (l *Link) conclude(p phase) bool {
+	if !l.ours.phase.CompareAndSwap(uint64(makePhase(p.generation(), 0, 0, stepOpening)), uint64(p)) {
+		return false
+	}
+	if l.theirs.armed.Load()&armMessage != 0 {
+		l.wakePeer(armMessage)
+	}
+	return true
+}
+
+// The most segments that dialers can make this process map. A trunk has at
+// least one, from the start of its handshake.
+var (
+	segmentsPerUser = 4096
+	segmentsInAll   = 16384
+)
+
+var quota segmentQuota
+
+type segmentQuota struct {
+	mu     sync.Mutex
+	byUser map[uint32]int
+	total  int
+}
+
+func (q *segmentQuota) take(user uint32) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.total >= segmentsInAll || q.byUser[user] >= segmentsPerUser {
+		return false
+	}
+	if q.byUser == nil {
+		q.byUser = make(map[uint32]int)
+	}
+	q.total++
+	q.byUser[user]++
+	return true
+}
+
+func (q *segmentQuota) give(user uint32, n int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.total -= n
+	if q.byUser[user] -= n; q.byUser[user] == 0 {
+		delete(q.byUser, user)
+	}
+}

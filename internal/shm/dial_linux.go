@@ -1,0 +1,198 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// ErrRetired says that a trunk takes no more dials. Another one may.
+var ErrRetired = fmt.Errorf("the listener has gone: %w", unix.ECONNREFUSED)
+
+// Connect makes a trunk of fd, a non-blocking socket connected to a listener,
+// and owns fd from then on. It waits for at most patience, if that is not zero.
+// sharedPort reports that other sockets may listen on the same port.
+func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *Trunk, sharedPort bool, err error) {
+	sock := newSocket(fd)
+	defer func() {
+		if err != nil {
+			sock.file.Close()
+		}
+	}()
+	// A listener that refuses may close without reading, so read even if this fails.
+	sendErr := send(fd, appendGreeting(nil, r), -1)
+	var welcome [welcomeLen]byte
+	bellFD, err := sock.receiveWithin(ctx, welcome[:], patience)
+	if err != nil {
+		return nil, false, errors.Join(err, sendErr)
+	}
+	if sharedPort, err = parseWelcome(&welcome); err == nil && (!isUnixStream(bellFD) || unix.SetNonblock(bellFD, true) != nil) {
+		err = fmt.Errorf("the listener sent no doorbell: %w", unix.EPROTO)
+	}
+	var seg *segment
+	if err == nil {
+		seg, err = offerSegment(fd, nil)
+	}
+	if err != nil {
+		if bellFD >= 0 {
+			unix.Close(bellFD)
+		}
+		return nil, false, err
+	}
+	t = newTrunk(dialer, sock, newSocket(bellFD), seg)
+	t.mu.Lock()
+	t.pool.add((*t.blocks.Load())[0])
+	t.tidy()
+	t.mu.Unlock()
+	go t.run()
+	return t, sharedPort, nil
+}
+
+func limit(patience time.Duration) time.Duration {
+	if patience == 0 {
+		return handshakeLimit
+	}
+	return patience
+}
+
+func (s socket) receiveWithin(ctx context.Context, p []byte, patience time.Duration) (int, error) {
+	if err := s.file.SetReadDeadline(time.Now().Add(limit(patience))); err != nil {
+		return -1, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = s.file.SetReadDeadline(time.Unix(1, 0)) })
+	fd, err := s.receiveFull(p)
+	if !stop() {
+		if fd >= 0 {
+			unix.Close(fd)
+		}
+		return -1, ctx.Err()
+	}
+	if os.IsTimeout(err) {
+		return -1, unix.ETIMEDOUT
+	}
+	_ = s.file.SetReadDeadline(time.Time{})
+	return fd, err
+}
+
+// offerSegment makes a segment and sends it. t is nil for the first.
+func offerSegment(sock int, t *Trunk) (*segment, error) {
+	seg, fd, err := newSegment()
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	if t == nil {
+		seg.header.sides[listener].news.Store(1)
+	} else {
+		t.theirs.news.Store(uint32(len(*t.blocks.Load()) + 1))
+	}
+	if err := send(sock, []byte{tokenSegment}, fd); err != nil {
+		seg.unmap()
+		return nil, err
+	}
+	return seg, nil
+}
+
+// Open takes a slot for a new connection. Request must follow.
+func (t *Trunk) Open() (*Link, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.retired.Load() || t.ours.news.Load() != 0 {
+		t.retired.Store(true)
+		t.tidy()
+		return nil, ErrRetired
+	}
+	s, err := t.takeSlot()
+	if err != nil {
+		return nil, err
+	}
+	t.links++
+	s.generation = max(s.generation+1, 1)
+	l := newLink(t, s, s.generation)
+	s.link.Store(l)
+	return l, nil
+}
+
+// putFirst publishes message 0.
+func (l *Link) putFirst(m []byte) {
+	c := &l.out[0]
+	c.where = uint64(copy(c.inline[:], m))
+	c.stamp.Store(l.stamp)
+}
+
+// first returns message 0, which the slot's phase says has been published.
+func (l *Link) first() []byte {
+	_, n := l.in[0].loadWhere()
+	return l.in[0].inline[:min(n, inlineSize)]
+}
+
+// Request sends hello and waits for the listener's answer, which is lent until
+// the first Commit, and for the source port that it has chosen. On failure the
+// link is gone, and the listener has not seen a connection.
+func (l *Link) Request(ctx context.Context, hello []byte, patience time.Duration) (ack []byte, port uint16, err error) {
+	t, ctl := l.trunk, l.slot.control()
+	opening := makePhase(uint32(l.stamp>>32), 0, 0, stepOpening)
+	*ctl = control{}
+	l.putFirst(hello)
+	l.released.Store(1)
+	l.theirs.phase.Store(uint64(opening))
+	t.signal(l.slot)
+
+	err = l.awaitAnswer(ctx, opening, patience)
+	if err == nil || !l.theirs.phase.CompareAndSwap(uint64(opening), stepIdle) {
+		p := phase(l.theirs.phase.Load())
+		if p.step() == stepAccepted {
+			return l.first(), p.port(), nil
+		}
+		if err = setup.Refusal(p.refusal()); p.refusal() == uint8(errClosed) {
+			t.Retire()
+			err = ErrRetired
+		}
+	}
+	l.slot.link.Store(nil)
+	t.putSlot(l.slot, true)
+	t.dropLink()
+	return nil, 0, err
+}
+
+func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Duration) error {
+	t := l.trunk
+	answered := func() bool { return l.theirs.phase.Load() != uint64(opening) }
+	if l.spinner.Begin() && l.spinner.Spin(answered) {
+		return nil
+	}
+	ch := make(chan struct{}, 1)
+	l.opening.Store(&ch)
+	timer := time.NewTimer(limit(patience))
+	defer timer.Stop()
+	for {
+		l.ours.armed.Or(armMessage)
+		switch {
+		case answered():
+			return nil
+		case t.dead.Load() || t.ours.news.Load() != 0:
+			t.Retire()
+			return ErrRetired
+		}
+		t.entry.Expect()
+		select {
+		case <-ch:
+		case <-timer.C:
+			return unix.ETIMEDOUT
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+var (
+	_ link.Link    = (*Link)(nil)
+	_ link.Sleeper = (*Link)(nil)
+)

@@ -1,0 +1,26 @@
+// Package shm is the link between two processes on one Linux host. The bytes
+// that it puts in memory and on its socket are in docs/protocol.md.
+//
+// A dialing process and a listener share one [Trunk]: a Unix socket, which
+// passes descriptors, rings the doorbell and brings news of death, and sealed
+// memfd segments that only those two map. A connection is a slot in a segment
+// and has no descriptor. Each direction of a slot has a ring of cells, one for
+// each message, and a ring of bytes for messages too long for a cell.
+//
+// # Waking
+//
+// A writer publishes a cell and then loads the reader's armed word. A reader
+// sets that word and then looks at the cell. Both are sequentially consistent,
+// so one of them sees the other. Only for an armed reader does the writer set a
+// bit in the trunk's ready set, and only if the peer's poller has in the same way
+// said that it sleeps does it ring the doorbell. One reader on each side may
+// instead sleep on a second socket, the direct bell, which spares it the hop
+// from the trunk's goroutine.
+//
+// # Trust
+//
+// The peer can write anything anywhere in a segment at any time. Cursors are
+// private. A shared word is loaded once, and is masked or checked before it
+// becomes an offset, so the worst that a peer can do is garble or stall its own
+// connections. Seals keep the mapping from shrinking under us.
+package shm

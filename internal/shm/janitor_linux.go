@@ -1,0 +1,150 @@
+package shm
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+)
+
+const (
+	sweepEvery = 500 * time.Millisecond
+
+	// emptySweeps is how long a dialer keeps a trunk that has no connections.
+	emptySweeps = 4
+
+	// trimTries is how long we wait for a peer to release what it has not read.
+	trimTries = 4
+)
+
+// janitor gives the pages of quiet connections and free slots back to the
+// kernel, and ends a trunk that is no longer used. It runs only while there is
+// such work. Its fields are under Trunk.mu.
+type janitor struct {
+	timer      *time.Timer
+	due        bool
+	slots      []*slot // whose links have touched pages
+	emptyTicks int
+}
+
+// usage is what a link has touched in its own rings since it was last trimmed.
+type usage struct {
+	bulk      int // bytes, from the start
+	cellPages int // beyond the current one
+	listed    bool
+
+	sentAtSweep uint32
+	tries       int
+}
+
+// Memory implements link.Link. Each end counts the rings that it writes.
+func (l *Link) Memory() int {
+	const page = 4 << 10
+	return (1+l.usage.cellPages)*page + (l.usage.bulk+page-1)&^(page-1)
+}
+
+// touched puts the link on the janitor's list.
+func (l *Link) touched() {
+	if l.usage.listed {
+		return
+	}
+	l.usage.listed = true
+	t := l.trunk
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.list(l.slot)
+}
+
+func (t *Trunk) list(s *slot) {
+	if !s.listed {
+		s.listed = true
+		t.janitor.slots = append(t.janitor.slots, s)
+	}
+	t.wakeJanitor()
+}
+
+func (t *Trunk) wakeJanitor() {
+	j := &t.janitor
+	if j.due || t.freed {
+		return
+	}
+	j.due = true
+	if j.timer == nil {
+		j.timer = time.AfterFunc(sweepEvery, t.sweep)
+	} else {
+		j.timer.Reset(sweepEvery)
+	}
+}
+
+func (j *janitor) stop() {
+	if j.timer != nil {
+		j.timer.Stop()
+	}
+}
+
+func (t *Trunk) sweep() {
+	j := &t.janitor
+	t.mu.Lock()
+	slots := j.slots
+	j.slots, j.due = nil, false
+	for _, s := range slots {
+		s.listed = false
+	}
+	t.mu.Unlock()
+
+	// The engine's lock comes before the trunk's.
+	slots = slices.DeleteFunc(slots, func(s *slot) bool {
+		l := s.link.Load()
+		if l == nil {
+			return true
+		}
+		done := false
+		if h, ok := l.handler.Load().(link.Locker); ok {
+			h.WhileIdle(func() { done = l.trim() })
+		}
+		return done
+	})
+
+	t.mu.Lock()
+	for _, s := range slots {
+		t.list(s)
+	}
+	if t.side == dialer && t.links == 0 {
+		if j.emptyTicks++; j.emptyTicks >= emptySweeps {
+			t.retired.Store(true)
+			t.tidy()
+		}
+		t.wakeJanitor()
+	}
+	t.mu.Unlock()
+	if t.side == dialer {
+		t.sweepPool()
+	}
+}
+
+// trim gives back the link's pages if it has sent nothing since the last sweep.
+// It reports whether the janitor is done with the link.
+func (l *Link) trim() bool {
+	u := &l.usage
+	if u.sentAtSweep != l.sent {
+		u.sentAtSweep, u.tries = l.sent, 0
+		return false
+	}
+	if released := l.peerReleased.Load(); released != l.sent && !l.ended() {
+		// The peer's engine takes in what nobody is reading, if asked.
+		if u.tries++; u.tries <= trimTries {
+			l.Nudge()
+			return false
+		}
+		u.listed, u.bulk = false, 0
+		return true
+	}
+	// The page of the next cell stays, as a reader may be watching it.
+	cells := bytesOf(l.out)
+	next := int(l.sent%cellCount) * cellSize
+	punch(cells[:next])
+	punch(cells[next+cellSize:])
+	punch(l.outBulk[:])
+	*u = usage{}
+	return true
+}

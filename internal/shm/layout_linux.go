@@ -1,0 +1,135 @@
+package shm
+
+import "sync/atomic"
+
+// layoutVersion names everything in this file, and the trunk's handshake.
+const layoutVersion = 1
+
+const (
+	lineSize = 64
+	cellSize = 2 * lineSize
+
+	// pageAlign is a multiple of every page size, so that rings can be given
+	// back to the kernel apart from their neighbours.
+	pageAlign = 64 << 10
+
+	cellCount  = 128
+	inlineSize = cellSize - 16
+	bulkSize   = 256 << 10
+
+	// A message in the bulk ring starts this far into a line, which aligns what
+	// follows its 16-byte header.
+	bulkSkew = lineSize - 16
+
+	maxMessage = 16 + 32<<10
+
+	slotsPerSegment = 64 // one word of the ready set
+	maxSegments     = 512
+)
+
+// side indexes what each end owns.
+type side int
+
+const (
+	dialer side = iota
+	listener
+)
+
+func (s side) other() side { return 1 - s }
+
+// segment is the whole of one memfd. Only the first one's header is used.
+type segment struct {
+	header   trunkHeader
+	_        [pageAlign/2 - headerSize]byte
+	controls [slotsPerSegment]control
+	_        [pageAlign/2 - slotsPerSegment*controlSize]byte
+	cells    [slotsPerSegment][2][cellCount]cell // by writer
+	bulk     [slotsPerSegment][2][bulkSize]byte  // by writer
+}
+
+const (
+	headerSize  = 2 * (cellSize + 8*maxSegments)
+	controlSize = 4 * lineSize
+)
+
+type trunkHeader struct {
+	sides [2]trunkSide
+}
+
+// trunkSide is how one end is called.
+type trunkSide struct {
+	// sleeping is set by its owner to ask for the doorbell, and cleared by the
+	// peer that rings it.
+	sleeping atomic.Uint32
+	// news is written by the peer. To the dialer it is a setup.Refusal once the
+	// trunk takes no more dials. To the listener it is the number of segments sent.
+	news atomic.Uint32
+	_    [cellSize - 8]byte
+	// ready has a bit for each slot, set by the peer and cleared by the owner.
+	ready [maxSegments]atomic.Uint64
+}
+
+// control is a slot's shared state. The dialer resets it to open the slot.
+type control struct {
+	status   [2]status
+	progress [2]progress
+}
+
+// status is the line that the peer reads with every message, so it rarely changes.
+type status struct {
+	armed  atomic.Uint32 // set by the owner, cleared by the peer as it wakes it
+	ended  atomic.Uint32 // set by the owner when it lets go of the slot
+	nudged atomic.Uint32 // set by the peer, cleared by the owner
+	_      uint32
+	phase  atomic.Uint64 // the listener's only; both ends swap it
+	_      [lineSize - 24]byte
+}
+
+// progress is the line that its owner writes with every message, so it is rarely read.
+type progress struct {
+	released atomic.Uint32 // messages that the owner has finished with
+	_        [lineSize - 4]byte
+}
+
+// Bits of status.armed.
+const (
+	armMessage = 1 << iota
+	armRoom
+	armDirect
+)
+
+// Values of status.ended.
+const (
+	endedGracefully = 1
+	endedByReset    = 2
+)
+
+// phase is the state of a slot's opening: generation<<32 | port<<16 |
+// refusal<<8 | step. The generation tells a slot's uses apart, and is never 0.
+type phase uint64
+
+// The steps of a phase.
+const (
+	stepIdle = iota
+	stepOpening
+	stepAccepted
+	stepRefused
+)
+
+func makePhase(generation uint32, port uint16, refusal, step uint8) phase {
+	return phase(generation)<<32 | phase(port)<<16 | phase(refusal)<<8 | phase(step)
+}
+
+func (p phase) generation() uint32 { return uint32(p >> 32) }
+func (p phase) port() uint16       { return uint16(p >> 16) }
+func (p phase) refusal() uint8     { return uint8(p >> 8) }
+func (p phase) step() uint8        { return uint8(p) }
+
+// cell carries one message, or says where in the bulk ring it is.
+type cell struct {
+	stamp atomic.Uint64 // generation<<32 | message number; stored last
+	// where is position<<32 | length. The position is that of the message in the
+	// bulk ring, or for an inline message that of the next one. It wraps at 2^32.
+	where  uint64
+	inline [inlineSize]byte
+}

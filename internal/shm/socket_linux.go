@@ -1,0 +1,93 @@
+package shm
+
+import (
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// What the bytes on a trunk's socket mean, after the handshake.
+const (
+	tokenRing    = 'r'
+	tokenSegment = 's' // comes with a descriptor
+)
+
+var errNoDescriptor = os.NewSyscallError("receiving a descriptor", unix.EMFILE)
+
+// receive reads what is waiting on a socket, with at most one descriptor (or -1).
+func receive(sock int, p []byte) (n, fd int, err error) {
+	oob := make([]byte, unix.CmsgSpace(4))
+	n, oobn, flags, _, err := unix.Recvmsg(sock, p, oob, unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
+	if err != nil {
+		return 0, -1, err
+	}
+	fd = -1
+	msgs, _ := unix.ParseSocketControlMessage(oob[:oobn])
+	for i := range msgs {
+		fds, _ := unix.ParseUnixRights(&msgs[i])
+		for _, extra := range fds {
+			if fd < 0 {
+				fd = extra
+			} else {
+				unix.Close(extra)
+			}
+		}
+	}
+	if fd < 0 && flags&unix.MSG_CTRUNC != 0 {
+		return n, -1, errNoDescriptor
+	}
+	return n, fd, nil
+}
+
+// receiveFull fills p, waiting until the socket's deadline.
+func (s socket) receiveFull(p []byte) (fd int, err error) {
+	fd = -1
+	waitErr := s.raw.Read(func(uintptr) bool {
+		for len(p) > 0 {
+			var n, got int
+			if n, got, err = receive(s.fd, p); errors.Is(err, unix.EAGAIN) {
+				return false
+			}
+			if fd < 0 {
+				fd = got
+			} else if got >= 0 {
+				unix.Close(got)
+			}
+			if err == nil && n == 0 {
+				err = io.ErrUnexpectedEOF
+			}
+			if err != nil {
+				break
+			}
+			p = p[n:]
+		}
+		return true
+	})
+	if waitErr != nil {
+		err = waitErr
+	}
+	if err != nil && fd >= 0 {
+		unix.Close(fd)
+		fd = -1
+	}
+	return fd, err
+}
+
+// send writes a short message, with a descriptor unless fd is negative. It does
+// not wait: only a peer that has stopped reading lets the socket fill.
+func send(sock int, p []byte, fd int) error {
+	var oob []byte
+	if fd >= 0 {
+		oob = unix.UnixRights(fd)
+	}
+	return os.NewSyscallError("sendmsg", unix.Sendmsg(sock, p, oob, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL))
+}
+
+// isUnixStream reports whether the peer's descriptor can serve as a bell.
+func isUnixStream(fd int) bool {
+	domain, err1 := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN)
+	kind, err2 := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
+	return err1 == nil && err2 == nil && domain == unix.AF_UNIX && kind == unix.SOCK_STREAM
+}
