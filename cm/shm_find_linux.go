@@ -1,0 +1,261 @@
+package cm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/route"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/shm"
+)
+
+// rendezvousName is the abstract Unix socket of the listening TCP socket that
+// has the given inode.
+func rendezvousName(inode uint32) string { return "@sdpnet/" + strconv.FormatUint(uint64(inode), 10) }
+
+// trustFor is how long we go without asking the kernel again whether an address
+// is still local. Whether the listener is still there, the trunk itself says.
+const trustFor = time.Second
+
+// destination is what a dial asks for.
+type destination struct {
+	netns  namespace
+	source netip.Addr // zero for the kernel's choice
+	remote netip.AddrPort
+}
+
+// trunkKey is whom a trunk leads to.
+type trunkKey struct {
+	destination
+	inode uint32
+}
+
+type trunk struct {
+	*shm.Trunk
+	source     netip.Addr
+	sharedPort bool
+
+	ready   chan struct{} // closed once the fields above, or err, are set
+	err     error
+	checked time.Time // under trunkTable.mu
+}
+
+// trunkTable is this process's trunks to listeners.
+type trunkTable struct {
+	mu     sync.Mutex
+	all    map[trunkKey]*trunk
+	recent map[destination]*trunk // of listeners that have their port to themselves
+}
+
+var trunks = trunkTable{all: map[trunkKey]*trunk{}, recent: map[destination]*trunk{}}
+
+// find returns a trunk to the listener that a TCP connection would reach.
+func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.AddrPort, patience time.Duration) (*trunk, error) {
+	if source.IsUnspecified() {
+		source = netip.Addr{}
+	}
+	netns, known := threadNamespace()
+	dest := destination{netns, source, remote}
+	if known {
+		tt.mu.Lock()
+		t := tt.recent[dest]
+		fresh := t != nil && time.Since(t.checked) < trustFor
+		tt.mu.Unlock()
+		if fresh && !t.Retired() {
+			return t, nil
+		}
+	}
+
+	source, owner, err := lookUp(source, remote)
+	if err != nil {
+		return nil, err
+	}
+	key := trunkKey{dest, owner.Inode}
+	tt.mu.Lock()
+	t := tt.all[key]
+	if t == nil || t.Trunk != nil && t.Retired() {
+		t = &trunk{source: source, ready: make(chan struct{})}
+		tt.all[key] = t
+		tt.mu.Unlock()
+		tt.connect(ctx, t, key, owner, patience)
+	} else {
+		tt.mu.Unlock()
+		if err := t.await(ctx, patience); err != nil {
+			return nil, err
+		}
+	}
+	if t.err != nil {
+		return nil, t.err
+	}
+	tt.mu.Lock()
+	defer tt.mu.Unlock()
+	if known && !t.sharedPort && tt.all[key] == t {
+		t.checked = time.Now()
+		tt.recent[dest] = t
+	}
+	return t, nil
+}
+
+// await waits for another dial to finish making t.
+func (t *trunk) await(ctx context.Context, patience time.Duration) error {
+	var timeout <-chan time.Time
+	if patience > 0 {
+		timeout = time.After(patience)
+	}
+	select {
+	case <-t.ready:
+		if errors.Is(t.err, context.Canceled) || errors.Is(t.err, context.DeadlineExceeded) {
+			return shm.ErrRetired // that was the other dial's context: try again
+		}
+		return nil
+	case <-timeout:
+		return unix.ETIMEDOUT
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner route.Listener, patience time.Duration) {
+	defer close(t.ready)
+	var made *shm.Trunk
+	fd, err := meet(owner)
+	if err == nil {
+		made, t.sharedPort, err = shm.Connect(ctx, fd, shm.Route{Source: t.source, Destination: key.remote.Addr()}, patience)
+	}
+	tt.mu.Lock()
+	t.Trunk, t.err = made, err
+	tt.mu.Unlock()
+	forget := func() {
+		tt.mu.Lock()
+		defer tt.mu.Unlock()
+		if tt.all[key] == t {
+			delete(tt.all, key)
+		}
+		if tt.recent[key.destination] == t {
+			delete(tt.recent, key.destination)
+		}
+	}
+	if err != nil {
+		forget()
+	} else {
+		made.OnEnd(forget)
+	}
+}
+
+var errNotLocal = &setup.Unavailable{Cause: "the address is not this host's", Remedy: `use the "tcp", "sdp" or "rdma" network between hosts`}
+
+// lookUp asks the kernel which source address and which listener a TCP
+// connection to remote would have.
+func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, route.Listener, error) {
+	r, err := route.To(remote.Addr())
+	if _, unroutable := err.(unix.Errno); unroutable { //nolint:errorlint // only the kernel's answer is bare
+		return source, route.Listener{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
+	}
+	switch {
+	case err != nil:
+		return source, route.Listener{}, err
+	case !r.Local:
+		return source, route.Listener{}, errNotLocal
+	case !source.IsValid() && r.Source.IsValid():
+		source = r.Source
+	case !source.IsValid():
+		source = remote.Addr()
+	case source.Is4() != remote.Addr().Is4() || !isLocal(source):
+		return source, route.Listener{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
+	}
+	owner, err := route.FindListener(source, remote)
+	if errors.Is(err, unix.ENOENT) {
+		err = errNoListener
+	}
+	return source, owner, err
+}
+
+// errNoListener is not ECONNREFUSED, which only a TCP connect can establish.
+var errNoListener = &setup.Unavailable{
+	Cause:  "the kernel reports no listener on the port",
+	Remedy: "start the server; if it is running, modprobe tcp_diag",
+	Err:    setup.ErrNoListener,
+}
+
+func isLocal(a netip.Addr) bool {
+	if a.IsLoopback() {
+		return true
+	}
+	r, err := route.To(a)
+	return err == nil && r.Local
+}
+
+// meet connects to the listener's rendezvous socket, and checks that it belongs
+// to the user who owns the TCP socket.
+func meet(owner route.Listener) (int, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return -1, os.NewSyscallError("socket", err)
+	}
+	switch err = unix.Connect(fd, &unix.SockaddrUnix{Name: rendezvousName(owner.Inode)}); {
+	case err == nil:
+		err = checkOwner(fd, owner.UID)
+	case errors.Is(err, unix.ECONNREFUSED):
+		err = errPlainListener
+	case errors.Is(err, unix.EAGAIN):
+		err = setup.RefusedBacklog
+	default:
+		err = os.NewSyscallError("connect", err)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+var errPlainListener = &setup.Unavailable{
+	Cause:  "the listener does not offer shared memory",
+	Remedy: "have the server call sdpnet.Listen, with shm among its transports",
+	Err:    unix.ECONNREFUSED,
+}
+
+func checkOwner(fd int, owner uint32) error {
+	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	switch {
+	case err != nil:
+		return os.NewSyscallError("getsockopt", err)
+	case cred.Uid != owner:
+		return &setup.Unavailable{
+			Cause:  fmt.Sprintf("no proof of the listener: user %d holds the rendezvous name, but user %d owns the TCP port", cred.Uid, owner),
+			Remedy: "have the server make its socket as the user that it runs as",
+			Err:    unix.EACCES,
+		}
+	case owner == overflowUID() && !allUIDsMapped():
+		return &setup.Unavailable{
+			Cause:  "no proof of the listener: its user is not mapped in this user namespace",
+			Remedy: "map the server's user into the namespace",
+			Err:    unix.EACCES,
+		}
+	}
+	return nil
+}
+
+// overflowUID is how the kernel shows a user that our namespace does not map.
+var overflowUID = sync.OnceValue(func() uint32 {
+	b, _ := os.ReadFile("/proc/sys/kernel/overflowuid")
+	if n, err := strconv.ParseUint(strings.TrimSpace(string(b)), 10, 32); err == nil {
+		return uint32(n)
+	}
+	return 65534
+})
+
+func allUIDsMapped() bool {
+	b, _ := os.ReadFile("/proc/self/uid_map")
+	f := strings.Fields(string(b))
+	return len(f) == 3 && f[2] == "4294967295"
+}

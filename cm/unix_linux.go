@@ -1,0 +1,155 @@
+package cm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/shm"
+)
+
+// The two ends of a Unix socket recognise each other by their socket names,
+// which each can see before a byte is sent, whatever their namespaces. The
+// listener spells its path with listenerMark, which names the same file. The
+// dialer binds an abstract name that starts with dialerMark. If both marks are
+// there, the socket becomes a trunk for one connection. So every dial passes
+// the file's permissions, and a plain peer is sent nothing.
+const (
+	listenerMark = ".//.///./"
+	dialerMark   = "@sdpnet-dialer/"
+
+	maxUnixPath = 107
+)
+
+var errPlainUnix = &setup.Unavailable{
+	Cause:  "the listener does not offer shared memory",
+	Remedy: "set Options.UpgradeUnix in the server",
+}
+
+// DialUnix connects to a Unix socket file. If the listener offers shared
+// memory, it returns a Conn. If not, it returns the plain connection and the
+// reason. With neither, the caller should dial again without it.
+func DialUnix(ctx context.Context, d *net.Dialer, path string, cfg *setup.Config) (Conn, *net.UnixConn, error) {
+	if d.LocalAddr != nil {
+		return Conn{}, nil, &setup.Unavailable{Cause: "a shared-memory connection cannot have a LocalAddr", Remedy: "leave it nil"}
+	}
+	marked := *d
+	marked.LocalAddr = &net.UnixAddr{Net: "unix", Name: dialerMark + rand.Text()}
+	c, err := marked.DialContext(ctx, "unix", path)
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		op.Source = nil
+		return Conn{}, nil, op
+	} else if err != nil {
+		return Conn{}, nil, err
+	}
+	plain := c.(*net.UnixConn)
+	if !strings.Contains(plain.RemoteAddr().String(), listenerMark) {
+		return Conn{}, plain, errPlainUnix
+	}
+	fd, err := detach(plain)
+	if err != nil {
+		return Conn{}, nil, explainSHM(ctx, err)
+	}
+	deadline, _ := ctx.Deadline()
+	t, _, err := shm.Connect(ctx, fd, shm.Route{}, cfg.Patience(deadline))
+	if err != nil {
+		return Conn{}, nil, explainSHM(ctx, err)
+	}
+	defer t.Retire()
+	stream, _, err := openOn(ctx, t, cfg.Patience(deadline), cfg)
+	if err != nil {
+		return Conn{}, nil, explainSHM(ctx, err)
+	}
+	return Conn{Stream: stream}, nil, nil
+}
+
+// detach closes c and returns a descriptor for its socket.
+func detach(c *net.UnixConn) (fd int, err error) {
+	defer c.Close()
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	if ctlErr := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); ctlErr != nil {
+		return -1, ctlErr
+	}
+	return fd, os.NewSyscallError("dup", err)
+}
+
+// UnixListener is a Unix listener that serves shared memory too. Every
+// connection that it accepts must be passed to Claim, without delay.
+type UnixListener struct {
+	*net.UnixListener
+	server *shmServer
+}
+
+// ListenUnix listens on a socket file in a way that DialUnix recognises. An
+// error that is not a *net.OpError says that the name cannot be served so.
+func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *setup.Config, q Queue) (*UnixListener, error) {
+	dir, file := filepath.Split(path)
+	spelled := dir + listenerMark + file
+	switch {
+	case file == "" || path[0] == '@' || path[0] == 0:
+		return nil, &setup.Unavailable{Cause: "only a socket file is upgraded to shared memory", Remedy: "listen on a path"}
+	case len(spelled) > maxUnixPath:
+		return nil, &setup.Unavailable{Cause: "the socket's path is too long to upgrade", Remedy: "use one of 98 bytes or fewer"}
+	}
+	config := *lc
+	if lc.Control != nil {
+		config.Control = func(network, _ string, c syscall.RawConn) error { return lc.Control(network, path, c) }
+	}
+	plain, err := config.Listen(ctx, "unix", spelled)
+	if err != nil {
+		if op, ok := errors.AsType[*net.OpError](err); ok {
+			op.Addr = &net.UnixAddr{Net: "unix", Name: path}
+		}
+		return nil, err
+	}
+	l := &UnixListener{plain.(*net.UnixListener), newSHMServer(cfg, q)}
+	l.server.admit = func(shm.Route) (shm.Acceptor, setup.Refusal) { return &unixAcceptor{server: l.server}, 0 }
+	return l, nil
+}
+
+// Claim reports whether c, just accepted, asks for shared memory. If so, it is
+// no longer the caller's.
+func (l *UnixListener) Claim(c *net.UnixConn) bool {
+	if a, ok := c.RemoteAddr().(*net.UnixAddr); !ok || a == nil || !strings.HasPrefix(a.Name, dialerMark) {
+		return false
+	}
+	if fd, err := detach(c); err == nil {
+		go l.server.welcome(fd)
+	}
+	return true
+}
+
+// Close closes the listener, and leaves its connections alone.
+func (l *UnixListener) Close() error {
+	l.server.close()
+	return l.UnixListener.Close()
+}
+
+// unixAcceptor lets one connection through a trunk, as the kernel has checked
+// the file's permissions for one.
+type unixAcceptor struct {
+	server *shmServer
+	used   atomic.Bool
+}
+
+func (a *unixAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
+	if a.used.Swap(true) {
+		return setup.RefusedLimit
+	}
+	return a.server.open(l, hello, netip.AddrPort{}, netip.AddrPort{})
+}
+
+func (*unixAcceptor) Closed(uint16) {}

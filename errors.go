@@ -1,0 +1,139 @@
+package sdpnet
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"strings"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// A PathError says why a transport was not used. [InfoOf] lists them for a
+// connection, and errors.As finds one in the error of a Dial or Listen that
+// could not fall back to TCP.
+type PathError struct {
+	Transport Transport
+	Cause     string
+	Remedy    string // what cures it, if anything does
+	Err       error  // the underlying error, if there is one
+}
+
+func (e *PathError) Error() string {
+	return e.Transport.String() + ": " + (&setup.Unavailable{Cause: e.Cause, Remedy: e.Remedy, Err: e.Err}).Error()
+}
+
+// Unwrap returns e.Err.
+func (e *PathError) Unwrap() error { return e.Err }
+
+// MarshalJSON encodes Err as its text.
+func (e *PathError) MarshalJSON() ([]byte, error) {
+	v := struct {
+		Transport Transport `json:"transport"`
+		Cause     string    `json:"cause"`
+		Remedy    string    `json:"remedy,omitempty"`
+		Err       string    `json:"error,omitempty"`
+	}{Transport: e.Transport, Cause: e.Cause, Remedy: e.Remedy}
+	if e.Err != nil {
+		v.Err = e.Err.Error()
+	}
+	return json.Marshal(v)
+}
+
+var refusalRemedies = map[setup.Refusal]string{
+	setup.RefusedVersion: "upgrade sdpnet on the older end",
+	setup.RefusedBacklog: "have the server accept faster, or raise ListenConfig.Backlog",
+	setup.RefusedMemory:  "raise the server's ulimit -l and ulimit -n",
+	setup.RefusedAddress: "dial an address that the server listens on",
+	setup.RefusedLimit:   "close some connections",
+}
+
+func newPathError(t Transport, err error) *PathError {
+	if u, ok := errors.AsType[*setup.Unavailable](err); ok {
+		return &PathError{Transport: t, Cause: u.Cause, Remedy: u.Remedy, Err: u.Err}
+	}
+	if r, ok := errors.AsType[setup.Refusal](err); ok {
+		return &PathError{Transport: t, Cause: "the handshake failed", Remedy: refusalRemedies[r], Err: err}
+	}
+	return &PathError{Transport: t, Cause: "the handshake failed", Err: err}
+}
+
+var (
+	errNotOffered = &setup.Unavailable{Cause: "the network excludes it", Remedy: `use "tcp" or "sdp"`}
+	errNarrowed   = &setup.Unavailable{Cause: "it is turned off", Remedy: "add it to SDPNET_TRANSPORTS and Options.Transports"}
+	errSteered    = &setup.Unavailable{Cause: "the socket is bound to a device or marked, which only TCP honours"}
+	errPlainPeer  = &setup.Unavailable{Cause: "the peer dialed without it", Remedy: "see InfoOf or SDPNET_DEBUG=1 on the dialing side"}
+)
+
+// excluded returns why t may not be tried, or nil.
+func (s *settings) excluded(t Transport) error {
+	switch {
+	case !s.offered.has(t):
+		return errNotOffered
+	case !s.allowed.has(t):
+		return errNarrowed
+	}
+	return nil
+}
+
+// pathErrors is the failure of every path that a call could take.
+type pathErrors []*PathError
+
+func (p pathErrors) Error() string {
+	texts := make([]string, len(p))
+	for i, e := range p {
+		texts[i] = e.Error()
+	}
+	return strings.Join(texts, "; ")
+}
+
+func (p pathErrors) Unwrap() []error {
+	errs := make([]error, len(p))
+	for i, e := range p {
+		errs[i] = e
+	}
+	return errs
+}
+
+// Timeout lets *net.OpError report one.
+func (p pathErrors) Timeout() bool { return errors.Is(p, syscall.ETIMEDOUT) }
+
+// misses is why each fast transport was not used, or nil if it was or came later.
+type misses [Other]error
+
+func (m *misses) list(among transportSet) pathErrors {
+	var list pathErrors
+	for _, t := range fastOrder {
+		if m[t] != nil && among.has(t) {
+			list = append(list, newPathError(t, m[t]))
+		}
+	}
+	return list
+}
+
+// syscallError wraps an errno as package net does, and leaves the rest alone.
+func syscallError(call string, err error) error {
+	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only a bare one
+		return os.NewSyscallError(call, errno)
+	}
+	return err
+}
+
+// contextError is a context's error with the text that package net gives it.
+type contextError struct{ err error }
+
+func (e contextError) Error() string {
+	if e.Timeout() {
+		return "i/o timeout"
+	}
+	return "operation was canceled"
+}
+
+func (e contextError) Unwrap() error   { return e.err }
+func (e contextError) Timeout() bool   { return errors.Is(e.err, context.DeadlineExceeded) }
+func (e contextError) Temporary() bool { return e.Timeout() }
+
+func isEOF(err error) bool { return err == io.EOF } //nolint:errorlint // only the bare one

@@ -1,0 +1,27 @@
+package sdpnet
+
+import (
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// steered reports whether a socket is bound to a device or marked, or may be.
+func steered(raw syscall.RawConn) bool {
+	is := true
+	_ = raw.Control(func(fd uintptr) {
+		device, err1 := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
+		mark, err2 := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK)
+		is = err1 != nil || err2 != nil || device != "" || mark != 0
+	})
+	return is
+}
+
+// v6only reports whether a socket is IPv6 and serves no IPv4.
+func v6only(raw syscall.RawConn) bool {
+	only := 0
+	_ = raw.Control(func(fd uintptr) {
+		only, _ = unix.GetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
+	})
+	return only == 1
+}
