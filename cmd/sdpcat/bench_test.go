@@ -1,0 +1,101 @@
+//go:build linux
+
+package main
+
+import (
+	"encoding/json"
+	"io"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+func decode[T any](t *testing.T, text string) (v T) {
+	t.Helper()
+	require.NoError(t, json.Unmarshal([]byte(text), &v), text)
+	return v
+}
+
+// measured checks a benchmark's JSON, and returns the transports with figures.
+func measured(t *testing.T, p *program) (transports []string) {
+	t.Helper()
+	report := decode[benchReport](t, p.output())
+	assert.Empty(t, p.stderr.String(), "progress in a pipe")
+	for _, r := range report.Results {
+		transports = append(transports, r.Transport)
+		for _, f := range r.figures() {
+			assert.Positive(t, f.Value, r.Transport)
+			assert.Positive(t, f.AgainstTCP, r.Transport)
+		}
+		assert.GreaterOrEqual(t, r.P99.Value, r.Median.Value)
+	}
+	for _, s := range report.Skipped {
+		assert.NotEmpty(t, s.Reason, s.Transport)
+	}
+	return transports
+}
+
+func TestLocalBench(t *testing.T) {
+	testenv.FastTransports(t, func(t *testing.T, transport string) {
+		testenv.Host(t, transport)
+		assert.Subset(t, measured(t, sdpcat(t, "bench", "-time", "0.3", "-json")), []string{transport, "unix", "tcp"})
+	})
+}
+
+func TestBenchWithoutRoot(t *testing.T) {
+	p := sdpcat(t, "bench", "-time", "0.3", "-json").as(testenv.Nobody)
+	// It starts itself again, so it needs a path that the user can reach.
+	dir, err := os.MkdirTemp("", "sdpcat")
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, os.RemoveAll(dir)) }()
+	require.NoError(t, os.Chmod(dir, 0o755))
+	self, err := os.ReadFile(p.Path)
+	require.NoError(t, err)
+	p.Path = filepath.Join(dir, "sdpcat")
+	require.NoError(t, os.WriteFile(p.Path, self, 0o755))
+	assert.Subset(t, measured(t, p), []string{"shm", "unix", "tcp"})
+}
+
+func TestBenchTableAndProgress(t *testing.T) {
+	tty, screen := terminal(t)
+	p := sdpcat(t, "bench", "-time", "0.3").with("SDPNET_TRANSPORTS=shm,tcp")
+	p.Stderr = tty
+	table := p.output()
+	assert.Regexp(t, `(?m)^shm( +[\d.]+ ?\S+ \([\d.]+x\)){4}$`, table)
+	assert.Regexp(t, `(?m)^tcp( +[\d.]+ ?\S+){4}$`, table)
+	await(t, screen, `\d+%  bandwidth over shm.*\r +\r$`)
+}
+
+func TestBenchAgainstAServer(t *testing.T) {
+	testenv.FastTransports(t, func(t *testing.T, transport string) {
+		address := sdpcat(t, "bench", "-l", anyPort(t, transport)).listening()
+		assert.Subset(t, measured(t, sdpcat(t, "bench", address, "-time", "0.3", "-json")), []string{transport, "tcp"})
+	})
+}
+
+func TestBenchWithNoServer(t *testing.T) {
+	p := sdpcat(t, "bench", closedPort(t))
+	assert.Equal(t, exitFailure, p.status())
+	assert.Contains(t, p.stderr.String(), "connection refused")
+}
+
+func TestBenchServerHasLimits(t *testing.T) {
+	r := route{Name: "tcp", Address: sdpcat(t, "bench", "-l", "127.0.0.1:0").listening()}
+	c := dialOn(t, "tcp", r.Address)
+	say(t, c, "SDPBEN1\x01\x7f\xff\xff\xff")
+	_, err := c.Read(make([]byte, 1))
+	require.ErrorIs(t, err, io.EOF, "a request for 2 GiB")
+
+	for range benchMaxConns {
+		_, err := bench.DialEcho(t.Context(), r.dial, 1)
+		require.NoError(t, err)
+	}
+	_, err = bench.DialEcho(t.Context(), r.dial, 1)
+	assert.Error(t, err, "one connection too many")
+}

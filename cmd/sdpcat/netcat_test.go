@@ -1,0 +1,240 @@
+//go:build linux
+
+package main
+
+import (
+	"crypto/sha256"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+func TestTransferKeepsChecksums(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, transport string) {
+		size := testenv.Scale[int64](32<<20, 4<<20)
+		if transport == "shm" && !testenv.Slow() && !testenv.Race {
+			size = 1 << 30
+		}
+		server := sdpcat(t, "-lv", anyPort(t, transport))
+		client := sdpcat(t, "-v").with("SDPNET_TRANSPORTS=" + transport)
+		sentUp, gotUp, sentDown, gotDown := sha256.New(), sha256.New(), sha256.New(), sha256.New()
+		up := &io.LimitedReader{R: rand.NewChaCha8([32]byte{1}), N: size}
+		down := &io.LimitedReader{R: rand.NewChaCha8([32]byte{2}), N: size / 16}
+		client.Stdin, server.Stdout = io.TeeReader(up, sentUp), gotUp
+		server.Stdin, client.Stdout = io.TeeReader(down, sentDown), gotDown
+		client.Args = append(client.Args, server.listening())
+
+		require.Zero(t, client.status())
+		require.Zero(t, server.status())
+		assert.Zero(t, up.N+down.N, "bytes left unsent")
+		assert.Equal(t, sentUp.Sum(nil), gotUp.Sum(nil))
+		assert.Equal(t, sentDown.Sum(nil), gotDown.Sum(nil))
+		assert.Contains(t, client.stderr.String(), " over "+transport+"\n")
+		assert.Contains(t, server.stderr.String(), " over "+transport+"\n")
+		assert.NotContains(t, client.stderr.String(), "\r", "progress in a pipe")
+	})
+}
+
+func TestNetcatHalfCloses(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, transport string) {
+		l := listenOn(t, transport)
+		t.Run("input ends first", func(t *testing.T) {
+			p := sdpcat(t, l.address(), "-net", transport).reading("question").start()
+			c := l.accept()
+			hearToEnd(t, c, "question")
+			say(t, c, "answer")
+			c.Close()
+			assert.Equal(t, "answer", p.output())
+			assert.Empty(t, p.stderr.String())
+		})
+		t.Run("peer ends first", func(t *testing.T) {
+			p := sdpcat(t, l.address(), "-net", transport)
+			keys := p.keyboard()
+			screen, out := pipe(t)
+			p.Stdout = out
+			p.start()
+			out.Close()
+			c := l.accept()
+			say(t, c, "question")
+			require.NoError(t, c.CloseWrite())
+			require.NoError(t, screen.SetDeadline(time.Now().Add(testenv.Patience())))
+			hearToEnd(t, screen, "question")
+			say(t, keys, "answer")
+			keys.Close()
+			hearToEnd(t, c, "answer")
+			assert.Zero(t, p.status())
+		})
+	})
+}
+
+func TestNetcatFailures(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, transport string) {
+		l := listenOn(t, transport)
+		t.Run("reset", func(t *testing.T) {
+			p := sdpcat(t, "-net", transport, l.address())
+			p.keyboard()
+			p.start()
+			c := l.accept()
+			say(t, c, "hello")
+			await(t, &p.stdout, "hello")
+			reset(c)
+			assert.Equal(t, exitFailure, p.status())
+			assert.Contains(t, p.stderr.String(), "connection reset by peer")
+		})
+		t.Run("peer leaves early", func(t *testing.T) {
+			p := sdpcat(t, "-net", transport, l.address())
+			p.Stdin = rand.NewChaCha8([32]byte{})
+			p.start()
+			l.accept().Close()
+			assert.Equal(t, exitFailure, p.status())
+		})
+		t.Run("input fails", func(t *testing.T) {
+			dir, err := os.Open("/")
+			require.NoError(t, err)
+			defer dir.Close()
+			p := sdpcat(t, "-lv", "-net", transport, anyPort(t, transport))
+			p.Stdin = dir
+			c, err := route{Name: transport, Address: p.listening()}.dial(t.Context())
+			if err == nil { // the reset may overtake the dial
+				hearReset(t, adopt(t, c, nil))
+			}
+			assert.Equal(t, exitFailure, p.status())
+			assert.Contains(t, p.stderr.String(), "is a directory")
+		})
+		t.Run("output fails", func(t *testing.T) {
+			p := sdpcat(t, "-net", transport, l.address())
+			p.keyboard()
+			gone, out := pipe(t)
+			gone.Close()
+			p.Stdout = out
+			p.start()
+			c := l.accept()
+			say(t, c, "hello")
+			hearReset(t, c)
+			assert.Equal(t, exitFailure, p.status())
+		})
+		t.Run("idle", func(t *testing.T) {
+			p := sdpcat(t, "-lvw", "0.2", "-net", transport, anyPort(t, transport))
+			dialOn(t, transport, p.listening())
+			assert.Equal(t, exitFailure, p.status())
+			assert.Contains(t, p.stderr.String(), "nothing moved for 200ms")
+		})
+	})
+}
+
+func TestKeepListening(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, transport string) {
+		p := sdpcat(t, "-lkv", "-net", transport, anyPort(t, transport))
+		keys := p.keyboard()
+		address := p.listening()
+
+		first := dialOn(t, transport, address)
+		say(t, keys, "to one")
+		hear(t, first, "to one")
+		reset(first)
+		await(t, &p.stderr, "reset by peer")
+
+		for _, name := range []string{"two", "three"} {
+			c := dialOn(t, transport, address)
+			say(t, keys, "to "+name)
+			hear(t, c, "to "+name)
+			say(t, c, name+".")
+			require.NoError(t, c.CloseWrite())
+			hearToEnd(t, c, "")
+		}
+		await(t, &p.stdout, `^two\.three\.$`)
+	})
+}
+
+func TestProbe(t *testing.T) {
+	l := listenOn(t, "tcp")
+	p := sdpcat(t, "-zv", l.address()).reading("unsent")
+	assert.Empty(t, p.output())
+	assert.Regexp(t, `over tcp\nsdpcat: passed over .*shm`, p.stderr.String())
+	hearToEnd(t, l.accept(), "")
+
+	p = sdpcat(t, "-z", closedPort(t))
+	assert.Equal(t, exitFailure, p.status())
+	assert.Contains(t, p.stderr.String(), "connection refused")
+
+	assert.Equal(t, exitFailure, sdpcat(t, "-z", "-net", "shm", l.address()).status(), "insisting, toward a plain server")
+}
+
+func TestDetachedInputIsNotRead(t *testing.T) {
+	p := sdpcat(t, "-lvd", "127.0.0.1", "-p", "0").reading("unsent")
+	c := dialOn(t, "tcp", p.listening())
+	hearToEnd(t, c, "")
+	c.Close()
+	assert.Zero(t, p.status())
+}
+
+func TestUnixSocketUpgrades(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "s")
+	server := sdpcat(t, "-lkv", "-net", "unix", path)
+	server.listening()
+	client := sdpcat(t, "-v", "-net", "unix", path).reading("fast ")
+	require.Zero(t, client.status())
+	assert.Contains(t, client.stderr.String(), "over shm")
+
+	plain, err := net.Dial("unix", path)
+	require.NoError(t, err)
+	say(t, plain, "plain")
+	plain.Close()
+	await(t, &server.stdout, "^fast plain$")
+}
+
+func TestTransferShowsProgressOnATerminal(t *testing.T) {
+	l := listenOn(t, "shm")
+	tty, screen := terminal(t)
+	shown, silent := sdpcat(t, l.address()), sdpcat(t, l.address())
+	shown.Stderr, shown.Stdout, silent.Stdout = tty, nil, nil
+	silent.start()
+	a := l.accept()
+	shown.start()
+	b := l.accept()
+	chunk := strings.Repeat("x", 1<<20)
+	for end := time.Now().Add(testenv.Patience()); strings.Count(screen.String(), "B/s") < 2; time.Sleep(50 * time.Millisecond) {
+		require.True(t, time.Now().Before(end), "no progress in %q", screen)
+		say(t, a, chunk)
+		say(t, b, chunk)
+	}
+	a.Close()
+	b.Close()
+	require.Zero(t, shown.status())
+	require.Zero(t, silent.status())
+	await(t, screen, `^sent 0 B, received [\d.]+ MB, .*\r +\r$`)
+	assert.Empty(t, silent.stderr.String())
+}
+
+func TestBadUsage(t *testing.T) {
+	for _, line := range []string{
+		"", "localhost", "-l", "-x localhost 1", "-lx 1", "-k localhost 1", "-p 1 localhost 1", "-lz 1",
+		"localhost 1 -w", "-w soon localhost 1", "-w -1 localhost 1", "-w NaN localhost 1", "-net udp localhost 1", "-net unix a b",
+		"proxy 1", "proxy 1 2", "bench -l", "bench localhost", "bench -time 0", "ls all",
+	} {
+		p := sdpcat(t, strings.Fields(line)...)
+		assert.Equal(t, exitUsage, p.status(), line)
+		assert.Contains(t, p.stderr.String(), " -h' for help", line)
+		assert.Empty(t, p.stdout.String(), line)
+	}
+}
+
+func TestHelpAndVersion(t *testing.T) {
+	top := sdpcat(t, "-h").output()
+	assert.Regexp(t, `(?s)Examples:.*-net NETWORK`, top)
+	for name := range subcommands {
+		assert.Contains(t, top, "sdpcat "+name)
+		assert.Regexp(t, `(?s)^Usage:.*sdpcat `+name+`.*Example.*Flags:`, sdpcat(t, name, "--help").output())
+	}
+	assert.Regexp(t, `^sdpcat \S+ go.* linux/\w+\n$`, sdpcat(t, "-version").output())
+}
