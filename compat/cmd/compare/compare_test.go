@@ -1,0 +1,201 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"encoding/xml"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(jobVar) != "" {
+		main()
+		os.Exit(0)
+	}
+	os.Exit(m.Run())
+}
+
+// briefly runs the command with the least time, and returns what it saved.
+func briefly(t *testing.T, args ...string) (results, string, error) {
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	path := filepath.Join(t.TempDir(), "results.json")
+	var out bytes.Buffer
+	err := run(t.Context(), append([]string{"-rounds=1", "-time=10ms", "-json", path}, args...), &out, &out)
+	res, loadErr := loadResults(path)
+	require.NoError(t, loadErr, "%v\n%s", err, &out)
+	return res, out.String(), err
+}
+
+func TestEveryRowIsMeasured(t *testing.T) {
+	for _, r := range allRows() {
+		t.Run(r.name, func(t *testing.T) {
+			res, out, err := briefly(t, "-run", "^"+r.name+"$")
+			require.NoError(t, err, out)
+			require.Len(t, res.Rows, 1)
+			got := res.Rows[0]
+			for _, l := range got.Lines {
+				assert.Len(t, l.Rounds, len(r.contenders)-len(got.Gaps))
+				for c, rounds := range l.Rounds {
+					require.Len(t, rounds, 1)
+					assert.Positive(t, rounds[0], "%s: %s", l.Title, c)
+				}
+			}
+			if len(got.Gaps) > 0 {
+				t.Skip(got.Gaps)
+			}
+		})
+	}
+}
+
+func TestFallbackIsNotTakenForSharedMemory(t *testing.T) {
+	t.Setenv("SDPNET_TRANSPORTS", "tcp")
+	res, out, err := briefly(t, "-run", "^pingpong-1$", "-only", "shm,tcp")
+	require.Error(t, err)
+	assert.Contains(t, out, "shm FAILED: client: the connection did not use shared memory")
+	assert.Contains(t, out, "With SDPNET_TRANSPORTS=tcp")
+	assert.NotContains(t, res.Rows[0].Lines[0].Rounds, shm)
+	assert.Contains(t, res.Rows[0].Lines[0].Rounds, tcp)
+}
+
+func TestMissingUCXIsReported(t *testing.T) {
+	t.Setenv("PATH", t.TempDir())
+	_, out, err := briefly(t, "-run", "^pingpong-1$", "-only", "ucx")
+	require.NoError(t, err)
+	assert.Contains(t, out, "ucx was not measured")
+	assert.Contains(t, out, "2 not measured")
+}
+
+func TestProfiles(t *testing.T) {
+	prefix := filepath.Join(t.TempDir(), "p")
+	_, out, err := briefly(t, "-run", "^dial$", "-only", "shm", "-cpuprofile", prefix)
+	require.NoError(t, err, out)
+	for _, r := range []role{roleClient, roleServer} {
+		info, err := os.Stat(fmt.Sprintf("%s.dial.shm.%s.1.pprof", prefix, r))
+		require.NoError(t, err)
+		assert.Positive(t, info.Size())
+	}
+}
+
+func TestConditionsReachTheChildren(t *testing.T) {
+	under := func(t *testing.T, c condition, file string) (*stage, string) {
+		s, err := newStage(t.Context(), c)
+		if errors.As(err, new(unavailable)) {
+			testenv.Missing(t, "%v", err)
+		}
+		require.NoError(t, err)
+		p, err := s.spawn(t.Context(), job{Role: roleServer, Contender: tcp})
+		require.NoError(t, err)
+		var at endpoint
+		require.NoError(t, p.receive(&at))
+		text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", at.PID, file))
+		require.NoError(t, err)
+		require.NoError(t, p.stop())
+		require.NoError(t, s.close())
+		return s, string(text)
+	}
+	t.Run("one core", func(t *testing.T) {
+		_, status := under(t, oneCore, "status")
+		assert.Regexp(t, `Cpus_allowed_list:\s+\d+\n`, status)
+	})
+	t.Run("one proc", func(t *testing.T) {
+		_, environ := under(t, oneProc, "environ")
+		assert.True(t, strings.Contains(environ, "GOMAXPROCS=1\x00"))
+	})
+	t.Run("quota", func(t *testing.T) {
+		s, groups := under(t, quota, "cgroup")
+		assert.Contains(t, groups, filepath.Base(string(s.group)))
+		assert.NoDirExists(t, string(s.group))
+	})
+	t.Run("crowded", func(t *testing.T) {
+		s, _ := under(t, crowded, "status")
+		require.Greater(t, len(s.hogs), runtime.NumCPU())
+		for _, p := range s.hogs {
+			assert.NotNil(t, p.cmd.ProcessState, "a busy process was left running")
+		}
+	})
+}
+
+func TestCgroupPlaces(t *testing.T) {
+	v1 := cgroupPlaces("3:cpuset:/a\n1:cpu,cpuacct:/b\n0::/c\n")[0]
+	assert.Equal(t, "/sys/fs/cgroup/cpu/b", v1.parent)
+	assert.Contains(t, v1.settings, [2]string{"cpu.cfs_quota_us", "50000"})
+	assert.Equal(t, cgroupPlace{"/sys/fs/cgroup/user.slice", [][2]string{{"cpu.max", "50000 100000"}}},
+		cgroupPlaces("0::/user.slice/session.scope\n")[0])
+
+	dir := t.TempDir()
+	_, err := cgroupPlace{dir, v1.settings}.make()
+	require.ErrorIs(t, err, os.ErrNotExist, "a directory that is no cgroup")
+	left, _ := os.ReadDir(dir)
+	assert.Empty(t, left)
+}
+
+func TestParseUCX(t *testing.T) {
+	const out = "a warning, with a comma\n" +
+		"iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n" +
+		"20000,0.261,0.273,0.250,223.69,223.69,3664988,4000000\n"
+	trips, err := parseUCX(out, pingPong)
+	require.NoError(t, err)
+	assert.Equal(t, 2e6, trips, "a round trip is twice its latency")
+	writes, err := parseUCX(out, stream)
+	require.NoError(t, err)
+	assert.Equal(t, 4e6, writes)
+	_, err = parseUCX("connect() failed\n", stream)
+	assert.Error(t, err)
+}
+
+func TestRender(t *testing.T) {
+	dir := t.TempDir()
+	saved, drawn := filepath.Join(dir, "r.json"), filepath.Join(dir, "r.svg")
+	require.NoError(t, results{Rows: []rowResult{{
+		Name: "made-up",
+		Lines: []lineResult{
+			{"a <time>", bench.Nanoseconds, targets{tcp: 30, ucx: 1}, map[contender][]float64{
+				shm: {100, 200, 400}, tcp: {4000, 9000, 8000}, ucx: {50, 100, 200},
+			}},
+			{"a rate", bench.PerSecond, targets{tcp: 2, ucx: 1}, map[contender][]float64{shm: {3000}, tcp: {1000}}},
+		},
+		Gaps: []gap{{Contender: ucx, Reason: "absent"}},
+	}}}.save(saved))
+
+	var out bytes.Buffer
+	require.NoError(t, run(t.Context(), []string{"-render", saved, "-svg", drawn}, &out, &out))
+	assert.Contains(t, out.String(), "| a <time> | 200 ns | 8.00 µs |  | 100 ns |  | 40.0x (target 30x) | 0.50x, **short** of 1x |\n")
+	assert.Contains(t, out.String(), "| 3.00x (target 2x) | not measured |\n")
+	assert.Contains(t, out.String(), "Targets: 2 met, 1 missed, 1 not measured.")
+	assert.Contains(t, out.String(), "ucx was not measured: absent")
+
+	svg, err := os.ReadFile(drawn)
+	require.NoError(t, err)
+	var chart struct {
+		Rects []struct {
+			Class string  `xml:"class,attr"`
+			X     float64 `xml:"x,attr"`
+		} `xml:"rect"`
+	}
+	require.NoError(t, xml.Unmarshal(svg, &chart))
+	bars := chart.Rects[3:] // after the page and the legend
+	require.Len(t, bars, 3)
+	assert.Equal(t, []string{"met", "met", "short"}, []string{bars[0].Class, bars[1].Class, bars[2].Class})
+	assert.Equal(t, bars[0].X, bars[1].X, "gains start at 1x")
+	assert.Less(t, bars[2].X, bars[0].X, "a loss lies to the left")
+}
+
+func TestBadUsage(t *testing.T) {
+	for _, line := range []string{"-run nothing", "-run (", "-only quic", "-rounds 0", "-time 0", "extra", "-run http -only ucx"} {
+		assert.ErrorIs(t, run(t.Context(), strings.Fields(line), io.Discard, io.Discard), errUsage, line)
+	}
+}

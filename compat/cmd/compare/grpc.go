@@ -1,0 +1,61 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log"
+	"net"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
+)
+
+func serveGRPC(l net.Listener) {
+	s := grpc.NewServer()
+	s.RegisterService(&grpc.ServiceDesc{
+		ServiceName: "compare.Echo",
+		Methods: []grpc.MethodDesc{{
+			MethodName: "Echo",
+			Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+				msg := new(wrapperspb.BytesValue)
+				return msg, decode(msg)
+			},
+		}},
+	}, nil)
+	log.Fatal(s.Serve(l))
+}
+
+// grpcRate returns the unary calls a second of w.Conns callers, which share
+// one connection as gRPC's callers do.
+func grpcRate(ctx context.Context, dial bench.Dial, w workload, d time.Duration) (float64, error) {
+	conn, err := grpc.NewClient("passthrough:///localhost",
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return dial(ctx) }))
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = conn.Close() }()
+	out := wrapperspb.Bytes(bench.Message(w.Size))
+	call := func() error {
+		in := new(wrapperspb.BytesValue)
+		if err := conn.Invoke(ctx, "/compare.Echo/Echo", out, in); err != nil {
+			return err
+		}
+		if !bytes.Equal(in.GetValue(), out.GetValue()) {
+			return errors.New("the reply differs from the request")
+		}
+		return nil
+	}
+	if err := call(); err != nil {
+		return 0, err
+	}
+	return bench.Rate(ctx, d, slices.Repeat([]bench.Op{call}, w.Conns)...)
+}
