@@ -1,0 +1,240 @@
+package shm
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"math/rand/v2"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+// Released peers depend on these numbers. A change needs a new layoutVersion,
+// beside this one.
+func TestLayoutVersion1(t *testing.T) {
+	var s *segment
+	var c control
+	assert.Equal(t, map[string]uintptr{
+		"segment": 35717120, "second side": 4224, "news": 4, "ready": 128,
+		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "phase": 16, "progress": 128,
+		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 2162688,
+	}, map[string]uintptr{
+		"segment": unsafe.Sizeof(*s), "second side": unsafe.Sizeof(trunkSide{}),
+		"news": unsafe.Offsetof(trunkSide{}.news), "ready": unsafe.Offsetof(trunkSide{}.ready),
+		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
+		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
+		"phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress),
+		"cells": unsafe.Offsetof(s.cells), "cell": unsafe.Sizeof(cell{}),
+		"where": unsafe.Offsetof(cell{}.where), "inline": unsafe.Offsetof(cell{}.inline), "bulk": unsafe.Offsetof(s.bulk),
+	})
+	assert.Equal(t, "sdpm\x01\x01\x00\x00"+string(make([]byte, 32)), string(appendGreeting(nil, Route{})))
+	assert.Equal(t, "sdpm\x01\x02\x01\x00", string(appendWelcome(nil, 2, true)))
+}
+
+func TestMessagesSurviveWrappingCursors(t *testing.T) {
+	seed, _ := testenv.Seed(t)
+	rng := rand.New(rand.NewPCG(seed, 0))
+	c, s := newRig(t, 0).connect(t)
+	w, r := c.link, s.link
+	defer w.Close(link.Graceful)
+	defer r.Close(link.Graceful)
+
+	const start = math.MaxUint32 - 500
+	w.sent, r.received, r.freed = start, start, start
+	r.released.Store(start)
+	w.head = math.MaxUint32 - 20*bulkSize + 1
+	w.tail = w.head
+
+	noise := make([]byte, 2*maxMessage)
+	for i := range noise {
+		noise[i] = byte(rng.Uint32())
+	}
+	var inFlight, lent [][2][]byte // what was sent, and where it was lent
+	refused := 0
+	for range 30000 {
+		switch step := rng.IntN(7); {
+		case step < 3 && len(inFlight)+len(lent) < cellCount:
+			b := w.Reserve(1 + rng.IntN([]int{inlineSize, 300, maxMessage + 100}[rng.IntN(3)]))
+			if b == nil {
+				require.NotZero(t, len(inFlight)+len(lent), "an empty ring has room")
+				refused++
+				continue
+			}
+			n := len(b)
+			if rng.IntN(4) == 0 {
+				n = 1 + rng.IntN(n)
+			}
+			m := noise[rng.IntN(maxMessage):][:n]
+			copy(b, m)
+			w.Commit(n, false)
+			inFlight = append(inFlight, [2][]byte{m})
+		case step < 6:
+			m, err := r.Next()
+			require.NoError(t, err)
+			require.Equal(t, len(inFlight) > 0, m != nil)
+			if m != nil {
+				lent, inFlight = append(lent, [2][]byte{inFlight[0][0], m}), inFlight[1:]
+			}
+		case len(lent) > 0 && rng.IntN(8) == 0:
+			n := 1 + rng.IntN(len(lent))
+			for _, m := range lent[:n] {
+				require.True(t, bytes.Equal(m[0], m[1]), "a lent message was overwritten")
+			}
+			r.Release(n)
+			lent = lent[n:]
+		}
+	}
+	require.NotZero(t, refused, "the bulk ring never filled")
+	require.Less(t, w.sent, uint32(start))
+}
+
+func resident(t *testing.T, b []byte) (n int) {
+	pages := make([]byte, (len(b)+pageSize-1)/pageSize)
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), uintptr(unsafe.Pointer(&pages[0])))
+	require.Zero(t, errno)
+	for _, p := range pages {
+		n += int(p&1) * pageSize
+	}
+	return n
+}
+
+func TestQuietConnectionGivesPagesBackAndGoesOn(t *testing.T) {
+	r := newRig(t, 0)
+	c, s := r.streams(t)
+	seg := (*r.dialer.blocks.Load())[0][0].seg
+	data := bytes.Repeat([]byte("0123456789"), 100_000)
+	for range 2 {
+		// The last of it stays unread, which must not keep the pages.
+		_, err := c.Write(data)
+		require.NoError(t, err)
+		require.NotZero(t, resident(t, bytesOf(&seg.bulk)))
+		testenv.Eventually(t, func() error {
+			if n := resident(t, bytesOf(&seg.bulk)); n > 0 {
+				return fmt.Errorf("%d bytes are resident", n)
+			}
+			return nil
+		})
+		got := make([]byte, len(data))
+		_, err = io.ReadFull(s, got)
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(data, got))
+	}
+}
+
+func TestReusedSlotStartsEmpty(t *testing.T) {
+	r := newRig(t, 0)
+	c, s := r.connect(t)
+	for _, l := range []*Link{c.link, s.link} {
+		for range 3 {
+			l.Commit(copy(l.Reserve(6), "secret"), false)
+		}
+	}
+	c.link.Close(link.Graceful)
+	s.link.Close(link.Graceful)
+
+	c2, s2 := r.connect(t)
+	require.Same(t, c.link.slot, c2.link.slot)
+	for _, l := range []*Link{c2.link, s2.link} {
+		m, err := l.Next()
+		require.NoError(t, err)
+		require.Nil(t, m)
+	}
+	c2.link.Close(link.Graceful)
+	s2.link.Close(link.Graceful)
+}
+
+func TestAbandonedDialIsNeverAccepted(t *testing.T) {
+	r := newRig(t, 0)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	abandoned := 0
+	for range 2000 {
+		c, err := r.dial(ctx)
+		if errors.Is(err, context.Canceled) {
+			abandoned++
+			continue
+		}
+		require.NoError(t, err)
+		s := <-r.links
+		require.Equal(t, c.link.stamp, s.link.stamp)
+		c.link.Close(link.Graceful)
+		s.link.Close(link.Graceful)
+	}
+	c, s := r.connect(t)
+	require.Equal(t, c.link.stamp, s.link.stamp)
+	require.Empty(t, r.links)
+	require.NotZero(t, abandoned)
+	c.link.Close(link.Graceful)
+	s.link.Close(link.Graceful)
+}
+
+func TestTrunkOutlivesItsListener(t *testing.T) {
+	r := newRig(t, 0)
+	c, s := r.streams(t)
+	r.listener.Retire()
+	_, err := r.dial(t.Context())
+	require.ErrorIs(t, err, ErrRetired)
+
+	_, err = c.Write([]byte("still here"))
+	require.NoError(t, err)
+	require.NoError(t, c.Close())
+	got, err := io.ReadAll(s)
+	require.NoError(t, err)
+	require.Equal(t, "still here", string(got))
+	require.NoError(t, s.Close())
+	awaitFreed(t, r.dialer, r.listener)
+}
+
+func awaitFreed(t testing.TB, trunks ...*Trunk) {
+	testenv.Eventually(t, func() error {
+		for _, trunk := range trunks {
+			if !trunk.isFreed() {
+				return fmt.Errorf("side %d is still mapped", trunk.side)
+			}
+		}
+		return nil
+	})
+}
+
+// Each side sleeps for every message here, so the bells must be drained.
+func TestBellsDoNotFill(t *testing.T) {
+	r := newRig(t, 0)
+	c, s := r.connect(t)
+	defer c.link.Close(link.Graceful)
+	defer s.link.Close(link.Graceful)
+	rung := make(chan struct{}, 1)
+	s.link.Start(notifyFunc(func() { rung <- struct{}{} }))
+	for i := range 3000 {
+		direct := i%2 == 0 && s.link.PrepareSleep(link.Message)
+		if direct {
+			go func() {
+				s.link.Sleep()
+				rung <- struct{}{}
+			}()
+		} else {
+			require.True(t, s.link.Arm(link.Message))
+		}
+		pause := unix.Timespec{Nsec: 300_000}
+		_ = unix.Nanosleep(&pause, nil)
+		c.link.Commit(len(c.link.Reserve(1)), false)
+		<-rung
+		m, err := s.link.Next()
+		require.NoError(t, err)
+		require.Len(t, m, 1)
+		s.link.Release(1)
+	}
+}
+
+type notifyFunc func()
+
+func (f notifyFunc) Notify() { f() }
