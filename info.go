@@ -9,6 +9,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/inspect"
 	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/physreg"
 )
 
 // Info says which path a connection took, why, and what it has carried.
@@ -77,11 +78,14 @@ var fallbacks atomic.Uint64
 // path pays nothing for it.
 func ReadStats() Stats {
 	t := inspect.Sum()
+	pinned, registrations := physreg.Totals()
 	return Stats{
 		Listeners: t.Listeners, SHMConns: t.SHMConns, RDMAConns: t.RDMAConns,
 		SHMOpened: t.SHMOpened, RDMAOpened: t.RDMAOpened, Fallbacks: fallbacks.Load(),
 		Counters:      Counters(t.Counters),
 		BufferedBytes: meter.Buffered.Load(),
+		PinnedBytes:   pinned,
+		Registrations: registrations,
 	}
 }
 

@@ -41,7 +41,7 @@ type merger struct {
 	reserved    int // places of fast connections, in the queue or on their way
 	plainQueued int
 	waiting     int // Accept calls
-	proofs      map[netip.AddrPort]*[]byte
+	proofs      map[netip.AddrPort]*proof
 
 	deadline time.Time
 	expired  bool
@@ -263,21 +263,29 @@ func (b *backlog) Withdraw() {
 	b.reserved--
 }
 
-func (b *backlog) Expect(from netip.AddrPort, reply []byte) (cancel func()) {
+// proof is a TCP connection that an RDMA handshake is waiting for.
+type proof struct {
+	reply []byte
+	came  bool
+}
+
+func (b *backlog) Expect(from netip.AddrPort, reply []byte) (cancel func() (came bool)) {
 	from = proofKey(from)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.proofs == nil {
-		b.proofs = map[netip.AddrPort]*[]byte{}
+		b.proofs = map[netip.AddrPort]*proof{}
 	}
-	b.proofs[from] = &reply
+	p := &proof{reply: reply}
+	b.proofs[from] = p
 	b.wanted.Signal()
-	return func() {
+	return func() bool {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		if b.proofs[from] == &reply {
+		if b.proofs[from] == p {
 			delete(b.proofs, from)
 		}
+		return p.came
 	}
 }
 

@@ -145,12 +145,15 @@ func (m *merger) intercept(c net.Conn) bool {
 	}
 	from := proofKey(c.RemoteAddr().(*net.TCPAddr).AddrPort())
 	m.mu.Lock()
-	reply := m.proofs[from]
+	p := m.proofs[from]
+	if p != nil {
+		p.came = true
+	}
 	delete(m.proofs, from)
 	m.mu.Unlock()
 	switch {
-	case reply != nil:
-		_, _ = c.Write(*reply) // a few bytes on a new socket: it cannot block
+	case p != nil:
+		_, _ = c.Write(p.reply) // a few bytes on a new socket: it cannot block
 		c.Close()
 	case !m.Fallback:
 		accepted{plain: c}.reset()

@@ -22,6 +22,7 @@ type Queue interface {
 	// Withdraw gives a reserved place back.
 	Withdraw()
 	// Expect has the TCP connection that comes from the given address answered
-	// with reply and closed, instead of accepted, until cancel is called.
-	Expect(from netip.AddrPort, reply []byte) (cancel func())
+	// with reply and closed, instead of accepted, until cancel is called, which
+	// reports whether it came.
+	Expect(from netip.AddrPort, reply []byte) (cancel func() (came bool))
 }

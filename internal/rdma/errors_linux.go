@@ -67,20 +67,18 @@ func dialError(event verbs.Event) error {
 			Err:    syscall.ECONNREFUSED,
 		}
 	case verbs.Unreachable:
-		return NoAnswer()
+		return ErrNoAnswer
 	case verbs.ConnectError:
 		return explain("the handshake", errno)
 	}
 	return &setup.Unavailable{Cause: "the RDMA handshake was cut off", Err: linkError(event)}
 }
 
-// NoAnswer is the failure of a dial that the peer ignored.
-func NoAnswer() error {
-	return &setup.Unavailable{
-		Cause:  "the peer did not answer over RDMA",
-		Remedy: "give it an RDMA device, and for RoCE let UDP port 4791 through",
-		Err:    syscall.ETIMEDOUT,
-	}
+// ErrNoAnswer is the failure of a dial that the peer ignored.
+var ErrNoAnswer error = &setup.Unavailable{
+	Cause:  "the peer did not answer over RDMA",
+	Remedy: "give it an RDMA device, and for RoCE let UDP port 4791 through",
+	Err:    syscall.ETIMEDOUT,
 }
 
 func unresolved(err error) error {

@@ -1,0 +1,215 @@
+package cm
+
+import (
+	"errors"
+	"io"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+const (
+	// A listener has at most this many RDMA handshakes under way, in all and with
+	// one address. Each also holds a place in the backlog.
+	maxRDMAHandshakes        = 4096
+	maxRDMAHandshakesPerPeer = 1024
+
+	// relistenEvery is how often a listener whose adapter has gone looks for it.
+	relistenEvery = time.Second
+)
+
+type rdmaListener struct {
+	addr   netip.AddrPort // with an index for a zone
+	v6only bool
+	cfg    *setup.Config
+	queue  Queue
+
+	closing chan struct{}
+	closed  chan struct{} // the port is free
+
+	mu      sync.Mutex
+	pending int
+	perPeer map[netip.Addr]int
+	streams map[*sdp.Conn]struct{} // waiting to be confirmed; nil once closed
+}
+
+// ListenRDMA serves over RDMA the address to which the caller's TCP socket is
+// bound. A wildcard serves every adapter, also those that are added later, and
+// "::" without v6only serves IPv4 too.
+func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (io.Closer, error) {
+	if err := rdma.Check(); err != nil {
+		return nil, err
+	}
+	if addr.Addr().IsLoopback() {
+		return nil, errRDMALoopback // the kernel would let other hosts in
+	}
+	l := &rdmaListener{
+		addr: indexZone(addr), v6only: v6only, cfg: cfg, queue: q,
+		closing: make(chan struct{}), closed: make(chan struct{}),
+		perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{},
+	}
+	e, err := rdma.Listen(l.addr, v6only, l.request)
+	if err != nil {
+		return nil, err
+	}
+	go l.own(e)
+	return l, nil
+}
+
+// own keeps the port until Close, and takes it again if its adapter comes back.
+func (l *rdmaListener) own(e *rdma.Endpoint) {
+	defer close(l.closed)
+	for {
+		if e != nil {
+			select {
+			case <-l.closing:
+			case <-e.Over():
+				l.cfg.Log.Debug("sdpnet: the listener's RDMA adapter has gone", "address", l.addr)
+			}
+			e.Close()
+		}
+		select {
+		case <-l.closing:
+			return
+		case <-time.After(relistenEvery):
+			e, _ = rdma.Listen(l.addr, l.v6only, l.request)
+		}
+	}
+}
+
+// Close frees the port and resets the handshakes that are under way.
+func (l *rdmaListener) Close() error {
+	l.mu.Lock()
+	streams := l.streams
+	l.streams = nil
+	l.mu.Unlock()
+	if streams != nil {
+		close(l.closing)
+	}
+	for s := range streams {
+		go s.Abort()
+	}
+	<-l.closed
+	return nil
+}
+
+// request must not block.
+func (l *rdmaListener) request(r *rdma.Request) {
+	peer := r.Remote().Addr()
+	l.mu.Lock()
+	admitted := l.pending < maxRDMAHandshakes && l.perPeer[peer] < maxRDMAHandshakesPerPeer
+	if admitted {
+		l.pending++
+		l.perPeer[peer]++
+	}
+	l.mu.Unlock()
+	if !admitted {
+		r.Reject(setup.RefusedLimit) // here, so that a flood costs no goroutines
+		return
+	}
+	go func() {
+		if err := l.serve(r); err != nil {
+			l.cfg.Log.Debug("sdpnet: an RDMA handshake failed", "address", l.addr, "peer", peer, "reason", err)
+		}
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.pending--
+		if l.perPeer[peer]--; l.perPeer[peer] == 0 {
+			delete(l.perPeer, peer)
+		}
+	}()
+}
+
+// serves reports whether a TCP socket bound as ours is would take a connection
+// between these addresses. The kernel's RDMA side is not so strict.
+func (l *rdmaListener) serves(local, remote netip.Addr) bool {
+	for _, a := range [...]netip.Addr{local, remote} {
+		if !a.IsValid() || a.IsLoopback() || a.IsUnspecified() || a.IsMulticast() {
+			return false
+		}
+	}
+	switch bound := l.addr.Addr(); {
+	case !bound.IsUnspecified():
+		return local.WithZone("") == bound.WithZone("")
+	case bound.Is4():
+		return local.Is4()
+	default:
+		return local.Is6() || !l.v6only
+	}
+}
+
+func (l *rdmaListener) serve(r *rdma.Request) error {
+	theirs, err := sdp.ParseHello(r.Data)
+	if err == nil && !l.serves(r.Local().Addr(), r.Remote().Addr()) {
+		err = setup.RefusedAddress
+	}
+	if err == nil {
+		err = l.queue.Admit()
+	}
+	if err != nil {
+		reason, _ := errors.AsType[setup.Refusal](err)
+		r.Reject(reason)
+		return err
+	}
+	c := Conn{
+		Local:  nameZone(netip.AddrPortFrom(r.Local().Addr(), l.addr.Port())),
+		Remote: nameZone(netip.AddrPortFrom(r.Remote().Addr(), theirs.Port)),
+		RDMA:   true,
+	}
+	if c.Stream, err = l.accept(r, theirs, c.Remote); err != nil {
+		l.queue.Withdraw()
+		return err
+	}
+	l.queue.Deliver(c)
+	return nil
+}
+
+var errNeverCame = errors.New("the dialer did not come through the TCP port")
+
+func (l *rdmaListener) accept(r *rdma.Request, theirs sdp.Hello, from netip.AddrPort) (*sdp.Conn, error) {
+	k, err := r.NewLink(l.cfg)
+	if err != nil {
+		r.Reject(setup.RefusedMemory)
+		return nil, err
+	}
+	ours := sdp.NewHello(k, l.cfg)
+	cancel := l.queue.Expect(from, proofOf(theirs.Nonce))
+	if err := k.Accept(ours.AppendAck(nil)); err != nil {
+		cancel()
+		k.Close(link.Abandon)
+		return nil, err
+	}
+	stream := sdp.Open(k, ours, theirs, l.cfg)
+	if err = l.awaitConfirm(stream); err != nil {
+		time.AfterFunc(proofGrace, func() { cancel() })
+	} else if !cancel() {
+		err = errNeverCame // so neither its address nor the firewall has been tested
+	}
+	if err != nil {
+		stream.Abort()
+		return nil, err
+	}
+	return stream, nil
+}
+
+func (l *rdmaListener) awaitConfirm(s *sdp.Conn) error {
+	l.mu.Lock()
+	if l.streams == nil {
+		l.mu.Unlock()
+		return setup.RefusedClosed
+	}
+	l.streams[s] = struct{}{}
+	l.mu.Unlock()
+
+	err := s.AwaitConfirm(time.Now().Add(rdmaHandshakeLimit))
+
+	l.mu.Lock()
+	delete(l.streams, s)
+	l.mu.Unlock()
+	return err
+}

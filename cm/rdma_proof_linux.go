@@ -1,0 +1,161 @@
+package cm
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// RDMA ports are not TCP ports, and any user can take one. So the dialer puts a
+// nonce and a TCP source port in its Hello, connects from that port after the
+// HelloAck, and must read proofOf(nonce) there. It writes nothing.
+
+const (
+	// rdmaHandshakeLimit bounds each end's wait for the proof to be made.
+	rdmaHandshakeLimit = 20 * time.Second
+
+	// proofGrace is how long a listener still expects the TCP connection of a
+	// handshake that has failed, so that it does not reach Accept. The dialer
+	// keeps others off the port for longer than that.
+	proofGrace = time.Second
+)
+
+var (
+	errUnproven = errors.New("no proof of port ownership")
+
+	errNoProof = &setup.Unavailable{
+		Cause:  "what serves that RDMA port did not show that it owns the TCP port",
+		Remedy: "let TCP through to it without NAT, or find the port's holder: rdma resource show cm_id",
+		Err:    errUnproven,
+	}
+)
+
+func proofOf(nonce [16]byte) []byte {
+	sum := sha256.Sum256(nonce[:])
+	return sum[:16]
+}
+
+// proofPort is the dialer's TCP socket. It keeps its port after the proof, so
+// that no other connection gets the same address.
+type proofPort struct {
+	file *os.File
+	addr netip.AddrPort
+}
+
+func bindProofPort(local netip.AddrPort) (*proofPort, error) {
+	family := unix.AF_INET6
+	if local.Addr().Is4() {
+		family = unix.AF_INET
+	}
+	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, &setup.Unavailable{Cause: "there is no socket for the RDMA handshake", Remedy: "raise ulimit -n", Err: err}
+	}
+	p := &proofPort{addr: local}
+	if err = unix.Bind(fd, proofSockaddr(local)); err == nil {
+		err = p.readAddr(fd)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, &setup.Unavailable{Cause: "the local address cannot be used", Err: os.NewSyscallError("bind", err)}
+	}
+	p.file = os.NewFile(uintptr(fd), "tcp")
+	return p, nil
+}
+
+func (p *proofPort) readAddr(fd int) error {
+	sa, err := unix.Getsockname(fd)
+	switch sa := sa.(type) {
+	case *unix.SockaddrInet4:
+		p.addr = netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
+	case *unix.SockaddrInet6:
+		p.addr = netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).WithZone(p.addr.Addr().Zone()), uint16(sa.Port))
+	}
+	return err
+}
+
+func (p *proofPort) Close() error { return p.file.Close() }
+
+// abandon gives the port up: at once, or when no listener can be expecting it.
+func (p *proofPort) abandon(expected bool) {
+	if expected {
+		time.AfterFunc(2*proofGrace, func() { p.file.Close() })
+	} else {
+		p.file.Close()
+	}
+}
+
+// challenge connects to remote and checks that it says want.
+func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want []byte) error {
+	raw, err := p.file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	_ = p.file.SetDeadline(time.Now().Add(rdmaHandshakeLimit))
+	defer context.AfterFunc(ctx, func() { _ = p.file.SetDeadline(time.Unix(1, 0)) })()
+
+	_ = raw.Control(func(fd uintptr) { err = unix.Connect(int(fd), proofSockaddr(remote)) })
+	got := make([]byte, len(want))
+	if err == nil || errors.Is(err, syscall.EINPROGRESS) {
+		// Reading waits for the connection too, and reports its failure.
+		_, err = io.ReadFull(p.file, got)
+	}
+	_ = raw.Control(func(fd uintptr) {
+		_ = p.readAddr(int(fd)) // a wildcard has become an address
+		// This resets the connection, and may unbind the port.
+		dissolve(fd)
+		_ = unix.Bind(int(fd), proofSockaddr(p.addr))
+	})
+
+	errno, isErrno := errors.AsType[syscall.Errno](err)
+	switch {
+	case err == nil && bytes.Equal(got, want):
+		return nil
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case isErrno:
+		return &setup.Unavailable{Cause: errNoProof.Cause, Remedy: errNoProof.Remedy, Err: fmt.Errorf("%w: %w", errUnproven, errno)}
+	}
+	return errNoProof
+}
+
+// indexZone replaces the name in a zone with the interface's index.
+func indexZone(a netip.AddrPort) netip.AddrPort {
+	if zone := a.Addr().Zone(); zone != "" {
+		if ifi, err := net.InterfaceByName(zone); err == nil {
+			return netip.AddrPortFrom(a.Addr().WithZone(strconv.Itoa(ifi.Index)), a.Port())
+		}
+	}
+	return a
+}
+
+// nameZone undoes indexZone.
+func nameZone(a netip.AddrPort) netip.AddrPort {
+	if index, err := strconv.Atoi(a.Addr().Zone()); err == nil {
+		if ifi, err := net.InterfaceByIndex(index); err == nil {
+			return netip.AddrPortFrom(a.Addr().WithZone(ifi.Name), a.Port())
+		}
+	}
+	return a
+}
+
+func proofSockaddr(a netip.AddrPort) unix.Sockaddr {
+	if a.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
+	}
+	zone, _ := strconv.ParseUint(indexZone(a).Addr().Zone(), 10, 32)
+	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port()), ZoneId: uint32(zone)}
+}
