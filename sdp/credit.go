@@ -45,7 +45,7 @@ func (w *window) stamp(id mid, length, offer int) header {
 		w.finSeq, w.finUnacked = w.sent, true
 		w.limit++
 	}
-	return header{mid: id, bufs: uint16(bufs), length: uint32(length), seq: w.sent, ack: w.received}
+	return header{id, uint16(bufs), uint32(length), serial{w.sent, w.received}}
 }
 
 // accept checks the numbers in a received header and applies them.

@@ -23,19 +23,24 @@ const (
 	midData        mid = 0xFF
 )
 
-// header is a decoded BSDH.
+// header is a decoded BSDH, less the flags, which are sent as 0 and ignored. It
+// must keep to four fields: the compiler then holds it in registers, where a
+// copy through the stack would wait for the message's own stores to land.
 type header struct {
 	mid    mid
-	flags  uint8
 	bufs   uint16 // receive buffers that the sender offers, counted from ack
 	length uint32 // of the whole message
-	seq    uint32
-	ack    uint32 // the last seq that the sender received
+	serial
+}
+
+type serial struct {
+	seq uint32
+	ack uint32 // the last seq that the sender received
 }
 
 func (h header) put(b []byte) {
 	_ = b[headerLen-1]
-	binary.BigEndian.PutUint64(b, uint64(h.mid)<<56|uint64(h.flags)<<48|uint64(h.bufs)<<32|uint64(h.length))
+	binary.BigEndian.PutUint64(b, uint64(h.mid)<<56|uint64(h.bufs)<<32|uint64(h.length))
 	binary.BigEndian.PutUint64(b[8:], uint64(h.seq)<<32|uint64(h.ack))
 }
 
@@ -43,10 +48,7 @@ func (h header) put(b []byte) {
 func parseHeader(b []byte) header {
 	_ = b[headerLen-1]
 	x, y := binary.BigEndian.Uint64(b), binary.BigEndian.Uint64(b[8:])
-	return header{
-		mid: mid(x >> 56), flags: uint8(x >> 48), bufs: uint16(x >> 32), length: uint32(x),
-		seq: uint32(y >> 32), ack: uint32(y),
-	}
+	return header{mid(x >> 56), uint16(x >> 32), uint32(x), serial{uint32(y >> 32), uint32(y)}}
 }
 
 // A ProtocolError reports a message that breaks the protocol. It matches
