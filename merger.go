@@ -113,6 +113,9 @@ func (m *merger) accept() (net.Conn, error) {
 	case m.claim != nil:
 		c = (&connState{network: m.network, local: m.addr, remote: unnamed()}).wrap(a.fast)
 	default:
+		if m.addr.(*net.TCPAddr).AddrPort().Addr() == netip.IPv6Unspecified() {
+			a.fast.Local, a.fast.Remote = mapped(a.fast.Local), mapped(a.fast.Remote)
+		}
 		fast := newConn(a.fast, m.network)
 		if a.fast.RDMA {
 			fast.shmMiss = m.plainMisses.Load()[SHM]
@@ -124,6 +127,14 @@ func (m *merger) accept() (net.Conn, error) {
 		m.Log.Debug("sdpnet: accepted", "address", m.addr, "remote", c.RemoteAddr(), "transport", TransportOf(c))
 	}
 	return c, nil
+}
+
+// mapped gives an IPv4 address the form that a dual-stack socket reports.
+func mapped(a netip.AddrPort) netip.AddrPort {
+	if !a.Addr().Is4() {
+		return a
+	}
+	return netip.AddrPortFrom(netip.AddrFrom16(a.Addr().As16()), a.Port())
 }
 
 func (m *merger) next() accepted {
