@@ -177,6 +177,9 @@ func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Dur
 		switch {
 		case answered():
 			return nil
+		case t.ours.news.Load() == uint32(errNoMemory):
+			t.Retire()
+			return errNoMemory // it could not even accept another trunk
 		case t.dead.Load() || t.ours.news.Load() != 0:
 			t.Retire()
 			return ErrRetired
