@@ -1,0 +1,120 @@
+// Package testnet gives black-box tests connections on a named transport,
+// streams whose every byte can be checked, and watchdogs against hangs.
+//
+// The network "tcp" is package net itself, untouched by this module: a test
+// that passes there is right about TCP. The network [Auto] is sdpnet's "tcp".
+package testnet
+
+import (
+	"context"
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+// Auto stands for sdpnet's network "tcp", which chooses a transport itself.
+const Auto = "auto"
+
+// ListenAt listens on network.
+func ListenAt(network, address string) (net.Listener, error) {
+	switch network {
+	case "tcp":
+		return net.Listen("tcp", address)
+	case Auto:
+		return sdpnet.Listen("tcp", address)
+	}
+	return sdpnet.Listen(network, address)
+}
+
+// DialContext dials on network.
+func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	switch network {
+	case "tcp":
+		return new(net.Dialer).DialContext(ctx, "tcp", address)
+	case Auto:
+		network = "tcp"
+	}
+	return new(sdpnet.Dialer).DialContext(ctx, network, address)
+}
+
+// DialTo dials on network, and gives up after [testenv.Patience].
+func DialTo(network, address string) (sdpnet.Conn, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience())
+	defer cancel()
+	c, err := DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return c.(sdpnet.Conn), nil
+}
+
+// AnyPort returns the address on which a test of network listens.
+func AnyPort(t testing.TB, network string) string {
+	t.Helper()
+	return net.JoinHostPort(testenv.Host(t, network), "0")
+}
+
+// Listen returns a listener on a free port, which is closed with the test.
+func Listen(t testing.TB, network string) sdpnet.Listener {
+	t.Helper()
+	l, err := ListenAt(network, AnyPort(t, network))
+	require.NoError(t, err)
+	t.Cleanup(func() { l.Close() })
+	return l.(sdpnet.Listener)
+}
+
+// Dial returns a connection that is closed with the test. Unless network is
+// Auto, it checks that the connection is on that transport.
+func Dial(t testing.TB, network, address string) sdpnet.Conn {
+	t.Helper()
+	c, err := DialTo(network, address)
+	require.NoError(t, err)
+	t.Cleanup(func() { c.Close() })
+	if network != Auto {
+		require.Equal(t, network, sdpnet.TransportOf(c).String())
+	}
+	return c
+}
+
+// Accept returns l's next connection, which is closed with the test.
+func Accept(t testing.TB, l net.Listener) sdpnet.Conn {
+	t.Helper()
+	var c net.Conn
+	require.NoError(t, Go(func() (err error) { c, err = l.Accept(); return err }).Wait(t))
+	t.Cleanup(func() { c.Close() })
+	return c.(sdpnet.Conn)
+}
+
+// Pair returns the two ends of a new connection.
+func Pair(t testing.TB, network string) (dialed, accepted sdpnet.Conn) {
+	t.Helper()
+	l := Listen(t, network)
+	dialed = Dial(t, network, l.Addr().String())
+	return dialed, Accept(t, l)
+}
+
+// ServeEcho sends back what each of l's connections receives, until l closes.
+func ServeEcho(l net.Listener) {
+	for {
+		c, err := l.Accept()
+		if err != nil {
+			return
+		}
+		go Echo(c)
+	}
+}
+
+// Echo sends back what c receives, and closes c when that ends. It passes a
+// failure on as a reset.
+func Echo(c net.Conn) {
+	defer c.Close()
+	if err := echo(c); err != nil {
+		if l, ok := c.(interface{ SetLinger(int) error }); ok {
+			_ = l.SetLinger(0)
+		}
+	}
+}

@@ -1,0 +1,138 @@
+//go:build linux
+
+package parity
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/testnet"
+)
+
+// An end is one side of a connection under a script, with its place in the
+// two streams.
+type end struct {
+	sdpnet.Conn
+	out, in testnet.Stream
+	peer    *end
+}
+
+// A step acts on one end, and reports what it saw. It leaves out of the report
+// what TCP leaves to timing.
+type step struct {
+	name string
+	end  int
+	run  func(e *end) string
+}
+
+// broken starts the report of a step that saw something no stream may do.
+const broken = "BROKEN: "
+
+func (e *end) report(n int64, err error) string {
+	if errors.Is(err, testnet.ErrCorrupt) {
+		return broken + err.Error()
+	}
+	return fmt.Sprint(n, " ", describe(err, e))
+}
+
+// TestOracle runs random scripts on TCP and on each transport. Every step must
+// report the same on both.
+func TestOracle(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, network string) {
+		scripts := testenv.Scale(100, 6)
+		if testenv.Long() {
+			scripts *= 50
+		}
+		if network != "rdma" {
+			runOracle(t, network, sdpnet.Options{}, scripts)
+			return
+		}
+		for name, options := range map[string]sdpnet.Options{
+			"default":      {},
+			"read":         {ZeroCopy: sdpnet.ZeroCopyRead},
+			"write":        {ZeroCopy: sdpnet.ZeroCopyWrite},
+			"off":          {ZeroCopy: sdpnet.ZeroCopyOff},
+			"shared queue": {SharedReceiveQueue: true},
+		} {
+			t.Run(name, func(t *testing.T) { runOracle(t, network, options, scripts) })
+		}
+	})
+}
+
+func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int) {
+	first, replay := testenv.Seed(t)
+	if replay {
+		scripts = 1
+	}
+	reference := testnet.Listen(t, "tcp")
+	dialTCP := func() (net.Conn, error) { return net.Dial("tcp", reference.Addr().String()) }
+	subject, dial := net.Listener(reference), dialTCP
+	if network != "tcp" {
+		var err error
+		subject, err = (&sdpnet.ListenConfig{Options: options}).Listen(t.Context(), network, testnet.AnyPort(t, network))
+		require.NoError(t, err)
+		defer subject.Close()
+		dialer := sdpnet.Dialer{Options: options, Timeout: testenv.Patience()}
+		dial = func() (net.Conn, error) { return dialer.Dial(network, subject.Addr().String()) }
+	}
+	for i := range scripts {
+		seed := first + uint64(i)
+		script := compose(seed)
+		want := perform(t, seed, script, reference, dialTCP, nil)
+		perform(t, seed, script, subject, dial, want)
+	}
+}
+
+// perform runs script on a new connection and returns its reports. It fails
+// the test at the first one that is not in want, unless want is nil.
+func perform(t *testing.T, seed uint64, script []step, l net.Listener, dial func() (net.Conn, error), want []string) []string {
+	t.Helper()
+	dialed, err := dial()
+	require.NoError(t, err)
+	defer dialed.Close()
+	ends := [2]*end{{Conn: dialed.(sdpnet.Conn)}, {Conn: testnet.Accept(t, l)}}
+	defer ends[1].Close()
+	for i, e := range ends {
+		e.peer, e.out.ID, e.in.ID = ends[1-i], uint32(seed)+uint32(i), uint32(seed)+uint32(1-i)
+	}
+
+	reports := make([]string, len(script))
+	var done atomic.Int64
+	defer func() {
+		if !t.Failed() {
+			return
+		}
+		var log strings.Builder
+		n := int(done.Load())
+		for i, s := range script[:min(n+1, len(script))] {
+			fmt.Fprintf(&log, "%3d %c.%s", i, "AB"[s.end], s.name)
+			if i < n {
+				fmt.Fprintf(&log, " = %s\n", reports[i])
+			}
+		}
+		t.Logf("replay with SDPNET_TEST_SEED=%d; on %v the script was:\n%s", seed, sdpnet.TransportOf(dialed), &log)
+	}()
+	require.NoError(t, testnet.Do(t, func() error {
+		for i, s := range script {
+			got := s.run(ends[s.end])
+			if strings.Contains(got, broken) {
+				return fmt.Errorf("step %d: %s", i, got)
+			}
+			if want != nil && got != want[i] {
+				return fmt.Errorf("step %d:\n got %s\n TCP %s", i, got, want[i])
+			}
+			reports[i] = got
+			done.Add(1)
+		}
+		return nil
+	}))
+	return reports
+}
