@@ -52,10 +52,14 @@ func rawStream(v any) syscall.RawConn {
 	return raw
 }
 
-// await blocks in the runtime's poller until the descriptor is ready for events.
-func await(wait func(func(uintptr) bool) error, events int16) error {
-	return wait(func(fd uintptr) bool {
-		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: events}}, 0)
+// awaitInput blocks in the runtime's poller until the descriptor can be read. If
+// that is likely, it only checks the descriptor's deadline.
+func awaitInput(raw syscall.RawConn, likely bool) error {
+	if likely {
+		return raw.Read(func(uintptr) bool { return true })
+	}
+	return raw.Read(func(fd uintptr) bool {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
 		return n > 0 || err != nil
 	})
 }
@@ -79,18 +83,15 @@ func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
 		readErr error
 		pollErr error
 	)
-	read := func(fd uintptr) bool {
-		n, readErr = unix.Read(int(fd), buf)
-		return true
-	}
+	read := func(fd uintptr) { n, readErr = unix.Read(int(fd), buf) }
 	fill := func(b []byte) int {
 		buf, n, readErr = b, 0, nil
-		pollErr = raw.Read(read)
+		pollErr = raw.Control(read) // raw.Read would wait for r's other readers, holding the stream
 		return max(n, 0)
 	}
 	// An error of ours counts only if r has something to write, so wait for that first.
 	for ready := false; left > 0; {
-		if !ready && await(raw.Read, unix.POLLIN) != nil {
+		if awaitInput(raw, ready) != nil {
 			return total, false, nil
 		}
 		k, err := c.stream.Fill(int(min(left, 1<<20)), fill)
@@ -118,37 +119,40 @@ func (c *conn) drainTo(w io.Writer) (total int64, handled bool, err error) {
 		return 0, false, nil
 	}
 	var (
-		buf      []byte
-		n        int
+		sink     int
 		writeErr error
-		pollErr  error
 	)
-	write := func(fd uintptr) bool {
-		n, writeErr = unix.Write(int(fd), buf)
-		return true
-	}
-	drain := func(b []byte) int {
-		buf, n, writeErr = b, 0, nil
-		pollErr = raw.Write(write)
+	write := func(b []byte) (n int) {
+		n, writeErr = unix.Write(sink, b)
 		return max(n, 0)
 	}
+	// raw.Write waits for w's other writers, so the stream is not held around it.
+	move := func(fd uintptr) bool {
+		sink, writeErr = int(fd), nil
+		total += int64(c.stream.TryDrain(write))
+		return !errors.Is(writeErr, unix.EAGAIN)
+	}
 	for {
-		k, err := c.stream.Drain(drain)
-		total += int64(k)
-		switch {
+		switch _, err := c.stream.Drain(func([]byte) int { return 0 }); {
 		case isEOF(err):
 			return total, true, nil
 		case err != nil:
 			return total, true, c.opError("read", "read", err)
-		case pollErr != nil:
+		}
+		if raw.Write(move) != nil {
 			return total, false, nil
-		case errors.Is(writeErr, unix.EAGAIN):
-			if await(raw.Write, unix.POLLOUT) != nil {
-				return total, false, nil
-			}
-		case errors.Is(writeErr, unix.EINTR):
-		case writeErr != nil:
-			return total, true, os.NewSyscallError("write", writeErr)
+		}
+		if writeErr == nil || errors.Is(writeErr, unix.EINTR) {
+			continue
+		}
+		// A file gives its error again, with its name. A socket gives it only once.
+		sock, ok := w.(net.Conn)
+		if !ok {
+			return total, false, nil
+		}
+		return total, true, &net.OpError{
+			Op: "write", Net: sock.LocalAddr().Network(), Source: sock.LocalAddr(), Addr: sock.RemoteAddr(),
+			Err: os.NewSyscallError("write", writeErr),
 		}
 	}
 }

@@ -84,6 +84,31 @@ func (c *Conn) Drain(use func([]byte) int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
+	return c.lendUnread(b, use), nil
+}
+
+// TryDrain is a Drain for a caller that must not wait. Where Drain would wait or
+// fail, it returns 0 without calling use.
+func (c *Conn) TryDrain(use func([]byte) int) int {
+	if !c.rmu.TryLock() {
+		return 0
+	}
+	defer c.rmu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.interrupted(&c.reader) != nil {
+		return 0
+	}
+	b := c.peek()
+	if b == nil {
+		c.respond()
+		return 0
+	}
+	return c.lendUnread(b, use)
+}
+
+// lendUnread lends use the bytes that peek returned, and drops those it took.
+func (c *Conn) lendUnread(b []byte, use func([]byte) int) int {
 	raceAcquire()
 	c.in.draining = true
 	c.lend()
@@ -91,7 +116,7 @@ func (c *Conn) Drain(use func([]byte) int) (int, error) {
 	c.reclaim()
 	c.in.draining = false
 	c.consume(n)
-	return n, nil
+	return n
 }
 
 // awaitData blocks until it can return the oldest unread bytes.
