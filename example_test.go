@@ -110,7 +110,7 @@ func Example_tls() {
 		log.Fatal(err)
 	}
 	c := tls.Client(raw, clientConfig)
-	defer c.Close()
+	defer func() { _ = c.Close() }()
 	fmt.Fprintln(c, "secret")
 	reply, err := bufio.NewReader(c).ReadString('\n')
 	if err != nil {

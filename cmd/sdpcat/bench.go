@@ -156,8 +156,9 @@ func (b *benchReport) measure(routes []route, total time.Duration) error {
 	for _, r := range routes {
 		status.show("trying " + r.Name)
 		if err := r.try(tryTimeout); err != nil {
-			b.Skipped = append(b.Skipped, skip{r.Name, err.Error()})
-			reasons = append(reasons, r.Name+": "+err.Error())
+			why := diagnose(err).about(r.Address).String()
+			b.Skipped = append(b.Skipped, skip{r.Name, why})
+			reasons = append(reasons, r.Name+": "+why)
 		} else {
 			b.Results = append(b.Results, benchResult{Transport: r.Name, route: r})
 		}

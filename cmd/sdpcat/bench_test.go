@@ -69,6 +69,7 @@ func TestBenchTableAndProgress(t *testing.T) {
 	table := p.output()
 	assert.Regexp(t, `(?m)^shm( +[\d.]+ ?\S+ \([\d.]+x\)){4}$`, table)
 	assert.Regexp(t, `(?m)^tcp( +[\d.]+ ?\S+){4}$`, table)
+	assert.Contains(t, table, "rdma was not measured: ")
 	await(t, screen, `\d+%  bandwidth over shm.*\r +\r$`)
 }
 

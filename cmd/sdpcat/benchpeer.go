@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -59,16 +58,15 @@ func (r route) listen() (net.Listener, error) {
 // try makes one round trip.
 func (r route) try(timeout time.Duration) error {
 	if r.Failure != "" {
-		return errors.New(r.Failure)
+		return diagnosis{cause: r.Failure}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	e, err := bench.DialEcho(ctx, r.dial, smallMessage)
-	if err != nil {
-		return diagnose(err)
+	if err == nil {
+		e.Close()
 	}
-	e.Close()
-	return nil
+	return err
 }
 
 func serveBench(address string) error {
@@ -126,13 +124,19 @@ func startBenchPeer() (routes []route, stop func(), err error) {
 // runBenchPeer prints its routes, and serves them until its input ends, which
 // it does however the first process ends.
 func runBenchPeer() error {
+	rdma := route{Name: "rdma"}
+	if ip, err := firstRDMAAddr(); err != nil {
+		rdma.Failure = diagnose(err).String()
+	} else {
+		rdma.Address = net.JoinHostPort(ip.String(), "0")
+	}
 	socket := fmt.Sprintf("sdpcat-bench-%d", os.Getpid())
 	if runtime.GOOS == "linux" {
 		socket = "@" + socket
 	} else {
 		socket = filepath.Join(os.TempDir(), socket)
 	}
-	routes := []route{{Name: "shm", Address: "127.0.0.1:0"}, {Name: "unix", Address: socket}, {Name: "tcp", Address: "127.0.0.1:0"}}
+	routes := []route{{Name: "shm", Address: "127.0.0.1:0"}, rdma, {Name: "unix", Address: socket}, {Name: "tcp", Address: "127.0.0.1:0"}}
 
 	s := bench.Server{MaxConns: benchMaxConns}
 	for i, r := range routes {

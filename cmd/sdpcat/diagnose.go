@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"strings"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet"
@@ -19,6 +20,14 @@ func (d diagnosis) String() string {
 		return d.cause
 	}
 	return d.cause + " (" + d.remedy + ")"
+}
+
+// about fills in the address in a remedy.
+func (d diagnosis) about(address string) diagnosis {
+	if host, port, err := net.SplitHostPort(address); err == nil {
+		d.remedy = strings.NewReplacer(" HOST", " "+host, " PORT", " "+port).Replace(d.remedy)
+	}
+	return d
 }
 
 // diagnose takes the library's word where it has one, and otherwise knows the
@@ -43,11 +52,9 @@ func diagnose(err error) diagnosis {
 	case errors.As(err, new(*net.DNSError)):
 		d.remedy = "check the name with: getent hosts HOST"
 	case errors.Is(err, syscall.ECONNREFUSED):
-		d.remedy = "start a server that listens with sdpnet, such as: sdpcat -lk PORT"
+		d.remedy = "start the server, or to test: sdpcat bench -l PORT"
 	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH):
-		d.remedy = "check the route with: ip route get ADDRESS"
-	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		d.remedy = "bring the interface up, as in: ip link set lo up"
+		d.remedy = "check the route with: ip route get HOST"
 	case errors.Is(err, syscall.EMFILE):
 		d.remedy = "allow more descriptors: ulimit -n 65536"
 	case errors.Is(err, context.DeadlineExceeded), timeout != nil && timeout.Timeout():

@@ -35,9 +35,11 @@ func (e usageError) Error() string { return string(e) }
 func usagef(format string, args ...any) error { return usageError(fmt.Sprintf(format, args...)) }
 
 var subcommands = map[string]func(args []string) error{
-	"bench": runBench,
-	"ls":    runLs,
-	"proxy": runProxy,
+	"bench":   runBench,
+	"devices": runDevices,
+	"doctor":  runDoctor,
+	"ls":      runLs,
+	"proxy":   runProxy,
 }
 
 func main() {

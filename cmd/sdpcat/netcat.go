@@ -12,6 +12,8 @@ const netcatHelp = `Usage:
   sdpcat [flags] HOST PORT          connect (HOST:PORT works too)
   sdpcat -l [flags] [HOST] PORT     listen for one connection
   sdpcat bench [...]                compare the transports, here or between hosts
+  sdpcat doctor [HOST PORT]         check what works, and how to cure what does not
+  sdpcat devices                    list RDMA adapters
   sdpcat ls                         list listeners and connections of running programs
   sdpcat proxy LISTEN TARGET        forward connections for other programs
 

@@ -1,0 +1,202 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"text/tabwriter"
+	"time"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
+)
+
+const doctorHelp = `Usage: sdpcat doctor [flags] [HOST PORT]
+
+Checks what shared memory and RDMA need on this host, and gives the cause and
+cure of each failure. With an address, it also connects there over each
+transport, sends nothing, and closes.
+
+It exits with 0 if shared memory or RDMA works here, or, with an address, if
+any transport reaches it.
+
+Examples:
+  sdpcat doctor
+  sdpcat doctor -json 10.0.0.2 9000
+`
+
+const loopback = "127.0.0.1"
+
+type status string
+
+const (
+	statusOK   status = "ok"
+	statusWarn status = "warn"
+	statusFail status = "fail"
+)
+
+// A check is one finding.
+type check struct {
+	Name   string `json:"name"`
+	Status status `json:"status"`
+	Detail string `json:"detail"` // what was found, or the cause of a failure
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// outcomeOf makes a check of an attempt.
+func outcomeOf(name, success string, err error) check {
+	if err != nil {
+		d := diagnose(err)
+		return check{name, statusFail, d.cause, d.remedy}
+	}
+	return check{name, statusOK, success, ""}
+}
+
+type doctorReport struct {
+	Checks []check `json:"checks"`
+
+	// Usable lists the transports that work, fastest first: on this host, or
+	// to Address if there is one.
+	Usable  []string `json:"usable"`
+	Address string   `json:"address,omitempty"`
+
+	// Chosen is the transport of a dial to Address on the network "tcp".
+	Chosen string `json:"chosen,omitempty"`
+}
+
+func runDoctor(args []string) error {
+	fs := newFlagSet(doctorHelp)
+	var (
+		asJSON  = fs.Bool("json", false, "print the findings as JSON")
+		timeout = fs.seconds("w", tryTimeout, "give each attempt to connect `SECONDS`")
+	)
+	operands, err := fs.parse(args)
+	if err != nil {
+		return err
+	}
+	if *timeout == 0 {
+		return usagef("-w must be above zero")
+	}
+	r := doctorReport{Usable: []string{}}
+	if len(operands) > 0 {
+		if r.Address, err = network("tcp").address(operands, false); err != nil {
+			return err
+		}
+	}
+
+	r.examineHost(*timeout)
+	healthy := slices.ContainsFunc(r.Usable, func(name string) bool { return name != "tcp" })
+	if r.Address != "" {
+		r.examineAddress(*timeout)
+		healthy = len(r.Usable) > 0
+	}
+	if *asJSON {
+		err = printJSON(r)
+	} else {
+		err = r.write(os.Stdout)
+	}
+	if err == nil && !healthy {
+		return errReported
+	}
+	return err
+}
+
+func (r *doctorReport) add(checks ...check) { r.Checks = append(r.Checks, checks...) }
+
+func (r *doctorReport) addTransport(transport string, c check) {
+	r.add(c)
+	if c.Status == statusOK && !slices.Contains(r.Usable, transport) {
+		r.Usable = append(r.Usable, transport)
+	}
+}
+
+func (r *doctorReport) examineHost(timeout time.Duration) {
+	if v := os.Getenv("SDPNET_TRANSPORTS"); v != "" {
+		r.add(check{"settings", statusWarn, "SDPNET_TRANSPORTS allows only " + v, "unset SDPNET_TRANSPORTS"})
+	}
+	r.addTransport("shm", selfTest("shared memory", "shm", loopback, timeout))
+	r.add(hostChecks()...)
+	checks, addrs := adapterChecks()
+	r.add(checks...)
+	for _, ip := range addrs {
+		r.addTransport("rdma", selfTest("rdma", "rdma", ip.String(), timeout))
+	}
+	r.addTransport("tcp", selfTest("tcp", "tcp", loopback, timeout))
+}
+
+// selfTest listens on host, connects, and has one message echoed.
+func selfTest(name, transport, host string, timeout time.Duration) check {
+	r := route{Name: transport, Address: net.JoinHostPort(host, "0")}
+	l, err := r.listen()
+	if err == nil {
+		defer l.Close()
+		go (&bench.Server{MaxConns: 1, RequestTimeout: timeout, Lifetime: timeout}).Serve(l)
+		r.Address = l.Addr().String()
+		err = r.try(timeout)
+	}
+	c := outcomeOf(name, "a message went there and back on "+host, err)
+	if host == loopback && (errors.Is(err, syscall.ENETUNREACH) || errors.Is(err, syscall.EADDRNOTAVAIL)) {
+		c.Remedy = "ip link set lo up"
+	}
+	return c
+}
+
+func (r *doctorReport) examineAddress(timeout time.Duration) {
+	r.Usable = r.Usable[:0]
+	for _, transport := range []string{"shm", "rdma", "tcp"} {
+		ctx, cancel := context.WithTimeout(context.Background(), timeout)
+		c, err := route{Name: transport, Address: r.Address}.dial(ctx)
+		cancel()
+		if err == nil {
+			c.Close()
+		} else {
+			err = diagnose(err).about(r.Address)
+		}
+		r.addTransport(transport, outcomeOf("dial "+transport, "connected to "+r.Address, err))
+	}
+	if len(r.Usable) == 0 {
+		return
+	}
+	// The automatic choice is warier than a dial that insists.
+	c, err := network("tcp").dial(context.Background(), r.Address, timeout)
+	if err != nil {
+		r.add(outcomeOf("choice", "", err))
+		return
+	}
+	defer c.Close()
+	r.Chosen = transportName(c)
+	choice := check{"choice", statusOK, `the network "tcp" takes ` + r.Chosen, ""}
+	for _, p := range sdpnet.InfoOf(c).PassedOver {
+		if slices.Contains(r.Usable, p.Transport.String()) {
+			d := diagnose(p)
+			choice = check{"choice", statusWarn, fmt.Sprintf("%s, not %v: %s", choice.Detail, p.Transport, d.cause), d.remedy}
+			break
+		}
+	}
+	r.add(choice)
+}
+
+func (r *doctorReport) write(w io.Writer) error {
+	t := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	for _, c := range r.Checks {
+		fmt.Fprintf(t, "%s\t%s\t%s\n", c.Status, c.Name, c.Detail)
+		if c.Remedy != "" {
+			fmt.Fprintf(t, "\t\tcure: %s\n", c.Remedy)
+		}
+	}
+	where, usable := "on this host", "nothing"
+	if r.Address != "" {
+		where = "to " + r.Address
+	}
+	if len(r.Usable) > 0 {
+		usable = strings.Join(r.Usable, ", ")
+	}
+	fmt.Fprintf(t, "\nUsable %s: %s.\n", where, usable)
+	return t.Flush()
+}

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// ampleMemlock is enough for a thousand RDMA connections.
+const ampleMemlock = 64 << 20
+
+// hostChecks looks at what RDMA needs besides a device. The library stops at
+// the first thing that it lacks; this finds the rest in the same run.
+func hostChecks() []check {
+	return []check{
+		buildCheck(),
+		libraryCheck("libibverbs.so.1", "apt install libibverbs1 ibverbs-providers, or dnf install libibverbs"),
+		libraryCheck("librdmacm.so.1", "apt install librdmacm1, or dnf install librdmacm"),
+		memlockCheck(),
+	}
+}
+
+func buildCheck() check {
+	info, ok := debug.ReadBuildInfo()
+	if ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "0"}) {
+		return check{"build", statusFail, "built without cgo, so without RDMA",
+			"with a C compiler installed: CGO_ENABLED=1 go install " + info.Path + "@latest"}
+	}
+	return check{"build", statusOK, version(), ""}
+}
+
+// libraryCheck looks where the dynamic loader does.
+func libraryCheck(name, remedy string) check {
+	for _, dir := range append(filepath.SplitList(os.Getenv("LD_LIBRARY_PATH")), cachedDirs(name)...) {
+		if path := filepath.Join(dir, name); unix.Access(path, unix.R_OK) == nil {
+			return check{name, statusOK, path, ""}
+		}
+	}
+	return check{name, statusFail, "not installed", remedy}
+}
+
+// cachedDirs returns the directories in which the loader's cache has name, and
+// then those that it searches anyway.
+func cachedDirs(name string) []string {
+	var dirs []string
+	cache, _ := os.ReadFile("/etc/ld.so.cache") // musl has none
+	for s := range bytes.SplitSeq(cache, []byte{0}) {
+		if dir, ok := bytes.CutSuffix(s, []byte("/"+name)); ok {
+			dirs = append(dirs, string(dir))
+		}
+	}
+	multiarch, _ := filepath.Glob("/usr/lib/*-linux-*")
+	return slices.Concat(dirs, multiarch, []string{"/lib64", "/usr/lib64", "/lib", "/usr/lib", "/usr/local/lib"})
+}
+
+func memlockCheck() check {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
+		return outcomeOf("memlock", "", os.NewSyscallError("getrlimit", err))
+	}
+	detail := fmt.Sprintf("%d KiB", limit.Cur>>10)
+	switch {
+	case limit.Cur == unix.RLIM_INFINITY:
+		return check{"memlock", statusOK, "unlimited", ""}
+	case mayLockAnything():
+		return check{"memlock", statusOK, detail + ", which CAP_IPC_LOCK overrides", ""}
+	case limit.Cur >= ampleMemlock:
+		return check{"memlock", statusOK, detail, ""}
+	}
+	remedy := "sudo prlimit --memlock=unlimited --pid $$, or LimitMEMLOCK=infinity in the systemd unit, or docker run --ulimit memlock=-1"
+	if limit.Max >= ampleMemlock {
+		remedy = "ulimit -l $(ulimit -Hl)"
+	}
+	return check{"memlock", statusWarn, detail + ", which limits how many RDMA connections a process can have", remedy}
+}
+
+// mayLockAnything reports whether the process has CAP_IPC_LOCK where it counts:
+// in the first user namespace, which maps every ID.
+func mayLockAnything() bool {
+	if ids, err := os.ReadFile("/proc/self/uid_map"); err == nil && !bytes.Contains(ids, []byte(" 4294967295")) {
+		return false
+	}
+	var caps [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	return err == nil && caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
+}
