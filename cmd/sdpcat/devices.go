@@ -73,7 +73,11 @@ func writeAdapters(w io.Writer, adapters []sdpnet.Adapter) error {
 		l := a.Limits
 		fmt.Fprintf(t, "  queue pairs\t%d, with %d requests and %d outstanding reads each\n", l.QueuePairs, l.QueueDepth, l.OutstandingReads)
 		fmt.Fprintf(t, "  completion queues\t%d entries each\n", l.CompletionEntries)
-		fmt.Fprintf(t, "  regions\t%d, of up to %d MiB\n", l.Regions, l.RegionBytes>>20)
+		size := "any size"
+		if l.RegionBytes < 1<<63 {
+			size = fmt.Sprintf("up to %d MiB", l.RegionBytes>>20)
+		}
+		fmt.Fprintf(t, "  regions\t%d, of %s\n", l.Regions, size)
 		windows := "no"
 		if a.MemoryWindows {
 			windows = fmt.Sprint(l.Windows)

@@ -19,7 +19,7 @@ func TestDevicesListsTheRDMAAdapter(t *testing.T) {
 	found := decode[[]sdpnet.Adapter](t, sdpcat(t, "devices", host, "-json").output())
 	require.Len(t, found, 1)
 	assert.Contains(t, found[0].Addrs, netip.MustParseAddr(host))
-	assert.DirExists(t, "/sys/class/infiniband/"+found[0].Name)
+	assert.DirExists(t, "/sys/class/infiniband/"+found[0].Name+"/ports")
 	assert.Contains(t, decode[[]sdpnet.Adapter](t, sdpcat(t, "devices", "-json").output()), found[0])
 	assert.Regexp(t, `(?s)`+found[0].Name+`, GUID .* active, .*addresses .*`+host+`.*queue pairs +[1-9]`, sdpcat(t, "devices").output())
 }
