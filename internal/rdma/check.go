@@ -15,6 +15,12 @@ import (
 
 // LoadLibraries opens libibverbs and librdmacm, or says why it cannot.
 func LoadLibraries() error {
+	if verbs.Built {
+		// They and their drivers are looked for only once in a process's life.
+		if err := shortOfDescriptors(); err != nil {
+			return err
+		}
+	}
 	switch err := verbs.Load(); {
 	case err == nil:
 		return nil
@@ -38,6 +44,22 @@ var (
 		Err:    syscall.ENODEV,
 	}
 )
+
+// shortOfDescriptors returns an error if the libraries could not open what they
+// need. They would report that as a missing library or device.
+func shortOfDescriptors() error {
+	const needed = 8
+	for range needed {
+		f, err := os.Open("/")
+		if errors.Is(err, syscall.EMFILE) {
+			return explain("opening the libraries and the device", syscall.EMFILE)
+		}
+		if err == nil {
+			defer f.Close()
+		}
+	}
+	return nil
+}
 
 const cmNode = "/dev/infiniband/rdma_cm"
 

@@ -92,6 +92,9 @@ func unresolved(err error) error {
 }
 
 func noAdapter(what string, err error) error {
+	if short := shortOfDescriptors(); short != nil {
+		return short
+	}
 	return &setup.Unavailable{
 		Cause:  "no RDMA adapter serves " + what,
 		Remedy: "use an address that `sdpcat devices` lists",

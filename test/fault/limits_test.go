@@ -23,7 +23,7 @@ const noDescriptors = "too many open files|descriptors"
 func bySpare(t *testing.T, f func(t *testing.T, network string, spare int)) {
 	t.Parallel()
 	testenv.FastTransports(t, func(t *testing.T, network string) {
-		for _, spare := range testenv.Scale([]int{0, 1, 2, 3, 4, 5, 6, 8}, []int{0, 1, 3}) {
+		for _, spare := range testenv.Scale([]int{0, 1, 2, 3, 4, 5, 6, 9}, []int{0, 1, 3, 9}) {
 			t.Run(fmt.Sprint(spare), func(t *testing.T) {
 				t.Parallel()
 				f(t, network, spare)
@@ -54,6 +54,7 @@ func TestDialerOutOfDescriptors(t *testing.T) {
 		p.do("relieve")
 		p.recovers(network, address)
 		p.reaches(testnet.Auto, address, "shm")
+		require.Empty(t, p.Stderr(), "the library prints nothing")
 	})
 }
 
