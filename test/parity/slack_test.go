@@ -3,9 +3,13 @@
 package parity
 
 import (
+	"errors"
 	"fmt"
+	"io"
+	"math/rand/v2"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -95,4 +99,67 @@ func TestSmallReadBufferShrinksSlack(t *testing.T) {
 		require.NoError(t, a.Close())
 		drained(t, b, sent)
 	})
+}
+
+// Idle connections give their memory back. Unread bytes, and bytes written at
+// any moment of that, must survive it.
+func TestUnreadDataSurvivesIdleness(t *testing.T) {
+	t.Parallel()
+	testenv.Transports(t, func(t *testing.T, network string) {
+		t.Parallel()
+		l := testnet.Listen(t, network)
+		var calls []*testnet.Call
+		for id := range testenv.Scale[uint32](200, 8) {
+			a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
+			if id%2 == 0 {
+				a, b = b, a
+			}
+			calls = append(calls, testnet.Go(func() error {
+				out, in := testnet.Stream{ID: id}, testnet.Stream{ID: id}
+				first, second := 1+rand.IntN(1<<rand.IntN(19)), rand.IntN(1<<rand.IntN(19))
+				err := errors.Join(out.Send(a, first, 5000), in.Receive(b, []int{0, first / 2, first}[id%3], 5000))
+				pause := rand.N(3500 * time.Millisecond)
+				time.Sleep(pause)
+				err = errors.Join(err, out.Send(a, second, 50_000), a.Close())
+				time.Sleep(3500*time.Millisecond - pause)
+				if end := in.Drain(b); !errors.Is(end, io.EOF) || in != out {
+					return errors.Join(err, fmt.Errorf("%d of %d bytes, then %w", in.Offset, out.Offset, end))
+				}
+				return err
+			}))
+		}
+		for _, call := range calls {
+			require.NoError(t, call.Wait(t))
+		}
+	})
+}
+
+// The slack of all connections together has a limit. At it, memory stays flat,
+// other connections go on, and nothing is lost.
+func TestSlackOfTheWholeProcess(t *testing.T) {
+	const conns, budget = 100, 256 << 20
+	l := testnet.Listen(t, "shm")
+	var writers []*testnet.Call
+	var readers []sdpnet.Conn
+	for id := range uint32(conns) {
+		a := testnet.Dial(t, "shm", l.Addr().String())
+		readers = append(readers, testnet.Accept(t, l))
+		writers = append(writers, testnet.Go(func() error {
+			return errors.Join((&testnet.Stream{ID: id}).Send(a, 4_000_000, 64<<10), a.Close())
+		}))
+	}
+	testenv.Eventually(t, func() error {
+		if held := sdpnet.ReadStats().BufferedBytes; held < budget*9/10 {
+			return fmt.Errorf("only %d bytes are buffered", held)
+		}
+		return nil
+	})
+	go testnet.ServeEcho(l)
+	neighbor := testnet.Dial(t, "shm", l.Addr().String())
+	require.NoError(t, testnet.Do(t, func() error { return testnet.RoundTrip(neighbor, 1, 8<<20) }))
+	require.Less(t, sdpnet.ReadStats().BufferedBytes, int64(budget+conns*256<<10))
+	for id, c := range readers {
+		drained(t, c, testnet.Stream{ID: uint32(id), Offset: 4_000_000})
+		require.NoError(t, writers[id].Wait(t))
+	}
 }
