@@ -136,10 +136,13 @@ func (c *Conn) close(reset bool) error {
 	c.wake(&c.writer)
 	c.mu.Unlock()
 
-	// Calls in progress may be using link buffers. They have been woken.
+	// Calls in progress may be using link buffers. They have been woken, and
+	// later ones fail at once, so they need not wait for the rest.
 	c.wmu.Lock()
 	c.rmu.Lock()
 	c.mu.Lock()
+	c.rmu.Unlock()
+	c.wmu.Unlock()
 	c.drain()
 	how := link.Graceful
 	switch {
@@ -158,10 +161,9 @@ func (c *Conn) close(reset bool) error {
 	l := c.takeLink()
 	c.in.held = heldQueue{}
 	c.in.spill.clear()
+	c.leaveBudget()
 	c.stopTimers()
 	c.mu.Unlock()
-	c.rmu.Unlock()
-	c.wmu.Unlock()
 
 	l.Close(how)
 	return nil

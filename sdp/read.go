@@ -15,6 +15,7 @@ type inbound struct {
 
 	draining   bool   // the oldest bytes are being copied without the lock
 	abandoned  bool   // the application has stopped reading
+	overBudget bool   // the connection may be among budgetWaiters
 	readAtTick uint64 // BytesReceived when the ticker was started
 
 	confirming, confirmed bool
@@ -177,6 +178,9 @@ func (c *Conn) consume(n int) {
 	c.in.abandoned = c.in.abandoned && n == 0
 	if c.in.spill.size > 0 {
 		c.in.spill.consume(n)
+		if !c.in.held.empty() {
+			c.tickSoon() // they may fit now, if the application stops again
+		}
 	} else if m := c.in.held.first(); n < len(m.data) {
 		m.data = m.data[n:]
 	} else {

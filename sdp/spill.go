@@ -15,9 +15,6 @@ const (
 	spillChunk = 32 << 10
 )
 
-// spillBudget limits the spilled bytes of the whole process.
-var spillBudget int64 = 256 << 20
-
 // heldMessage is unread payload that is still in a link buffer.
 type heldMessage struct {
 	data    []byte
@@ -103,7 +100,7 @@ func (q *spillQueue) clear() {
 
 // spillRoom is how many more bytes may be spilled as a favour to the peer.
 func (c *Conn) spillRoom() int {
-	return int(max(min(int64(c.in.limit-c.in.spill.size), spillBudget-meter.Buffered.Load()), 0))
+	return int(max(min(int64(c.in.limit-c.in.spill.size), budgetRoom()), 0))
 }
 
 // offer is the number of buffers to advertise. Once bytes are spilled, it
@@ -119,20 +116,24 @@ func (c *Conn) offer() int {
 // relieve spills held messages if someone is stuck behind them, or starts the
 // ticker to see whether the application is only slow.
 func (c *Conn) relieve() {
+	left := c.win.peerCredits()
 	if c.in.held.empty() {
+		if left < dataCredits && c.in.spill.size > 0 {
+			c.awaitBudget()
+		}
 		return
 	}
-	left := c.win.peerCredits()
-	// Our own sending needs the peer's updates, which need buffers.
-	starved := left < controlCredits && (c.writer.want != 0 || c.out.pending != 0)
+	// Our own sending needs the peer's updates, which need buffers and room.
+	sending := c.writer.want != 0 || c.out.pending != 0
+	starved := left < controlCredits && sending
 	pressure := c.link.Pressure()
 	switch {
 	case starved || pressure == link.Urgent:
 	case left >= dataCredits && pressure == link.Relaxed:
 		return
-	case c.spillRoom() == 0 && c.in.spill.size > 0:
-		return // a Read will reopen the window
-	case c.spillRoom() == 0 && c.in.abandoned:
+	case sending && pressure == link.PeerWaiting:
+	case c.spillRoom() == 0 && (c.in.spill.size > 0 || c.in.abandoned):
+		c.awaitBudget() // or a Read will reopen the window
 		return
 	}
 	if c.in.draining || !starved && !c.in.abandoned {
@@ -148,4 +149,5 @@ func (c *Conn) spillHeld() {
 		c.link.Release(c.in.held.pop())
 	}
 	c.in.held = heldQueue{}
+	c.awaitBudget()
 }

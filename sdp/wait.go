@@ -108,7 +108,9 @@ func (h handler) WhileIdle(f func()) {
 // catchUp takes in what the link has, for whoever is blocked.
 func (c *Conn) catchUp() {
 	c.drain()
-	if c.writer.want&link.Room != 0 {
+	// A writer that finds no room nudges. Were it woken by the peer's Nudge, two
+	// such writers would wake each other for ever.
+	if c.writer.want&link.Room != 0 && !c.link.Arm(link.Room) {
 		c.wake(&c.writer)
 	}
 }

@@ -191,6 +191,7 @@ func (c *Conn) awaitRoom(n int) ([]byte, error) {
 				return b[headerLen:], nil
 			}
 			want |= link.Room
+			c.nudgedAt = 0 // a Release that made too little room has ended the last Nudge
 		}
 		if fresh = !fresh; fresh {
 			c.drain()

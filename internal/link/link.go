@@ -122,8 +122,8 @@ type Link interface {
 	// Spin (unlocked) busy-waits, for a bounded time, for what PrepareSpin named.
 	Spin()
 
-	// Arm asks for one Notify when w comes true. It returns false, and need not
-	// notify, if w is true already.
+	// Arm asks for one Notify when w comes true, besides what it has been asked
+	// already. It returns false, and need not notify, if w is true already.
 	Arm(w Want) bool
 
 	// Memory is the number of bytes of buffers that the link holds now.

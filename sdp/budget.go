@@ -1,0 +1,75 @@
+package sdp
+
+import (
+	"sync"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/meter"
+)
+
+// spillBudget limits the spilled bytes of the whole process.
+var spillBudget int64 = 256 << 20
+
+func budgetRoom() int64 { return spillBudget - meter.Buffered.Load() }
+
+// budgetWaiters are the connections whose peers may be stuck only because other
+// connections have used up the budget. Nothing on their own links would ever
+// tell them that it is back, so one timer looks while there are any.
+var budgetWaiters struct {
+	sync.Mutex // taken after Conn.mu
+	conns      map[*Conn]struct{}
+	timer      *time.Timer
+}
+
+const budgetPoll = 250 * time.Millisecond
+
+// awaitBudget arranges a later look if the budget is all that closes the window.
+func (c *Conn) awaitBudget() {
+	if c.in.overBudget || c.ending.gone || c.ending.eof {
+		return
+	}
+	room := budgetRoom()
+	if room >= int64(c.in.limit-c.in.spill.size) || room >= int64(controlCredits*c.link.RecvSize()) {
+		return
+	}
+	c.in.overBudget = true
+	b := &budgetWaiters
+	b.Lock()
+	defer b.Unlock()
+	if len(b.conns) == 0 {
+		b.conns = map[*Conn]struct{}{}
+		b.timer = time.AfterFunc(budgetPoll, pollBudget)
+	}
+	b.conns[c] = struct{}{}
+}
+
+func (c *Conn) leaveBudget() {
+	if !c.in.overBudget {
+		return
+	}
+	b := &budgetWaiters
+	b.Lock()
+	defer b.Unlock()
+	if delete(b.conns, c); len(b.conns) == 0 {
+		b.timer.Stop()
+	}
+}
+
+func pollBudget() {
+	b := &budgetWaiters
+	b.Lock()
+	conns := b.conns
+	if len(conns) > 0 && budgetRoom() <= spillBudget/64 {
+		b.timer.Reset(budgetPoll)
+		b.Unlock()
+		return
+	}
+	b.conns = nil
+	b.Unlock()
+	for c := range conns {
+		c.mu.Lock()
+		c.in.overBudget = false
+		c.settle()
+		c.mu.Unlock()
+	}
+}
