@@ -173,6 +173,18 @@ func TestGoldenMessages(t *testing.T) {
 	})
 }
 
+func TestGrowthIsAcknowledgedOnceSmallBuffersAreUsedUp(t *testing.T) {
+	against(t, scene{link: links["growing"]}, func(p *puppet) {
+		p.send(midChRcvBuf, be32(4096))
+		for range link.MinBuffers - 1 {
+			p.listen()
+			require.Empty(p, p.inbox)
+			p.send(midData, nil)
+		}
+		require.Equal(p, be32(4096), p.expect(midChRcvBufAck))
+	})
+}
+
 // The steps of a script. Each takes the bytes after it that it needs.
 const (
 	stepMessage = iota // ID, length, body
