@@ -129,6 +129,7 @@ func (l *Link) handle(kind verbs.AsyncType) {
 // Close implements link.Link.
 func (l *Link) Close(how link.End) {
 	l.handler.Store(nil)
+	l.disarm()
 	if l.held != nil {
 		defer l.held.Close()
 	}
@@ -155,7 +156,8 @@ func (l *Link) await(done func() bool, limit time.Duration) {
 	if done() {
 		return
 	}
-	l.cq.entry.Expect()
+	l.cq.park()
+	defer l.cq.unpark()
 	timer := time.NewTimer(limit)
 	defer timer.Stop()
 	for !done() {

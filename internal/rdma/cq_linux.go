@@ -38,9 +38,7 @@ type completionQueue struct {
 	entry   *poller.Entry
 	broken  atomic.Bool
 
-	// armed is set from the request for a wake-up until that has been fetched,
-	// so the channel never holds more than one.
-	armed atomic.Bool
+	waking
 
 	mu      sync.Mutex // held while polling, so that completions stay in order
 	links   map[uint32]*Link
@@ -69,7 +67,9 @@ func newCompletionQueue(d *device, vector int, srq *sharedQueue) (*completionQue
 		_ = channel.Destroy()
 		return nil, explain("ibv_create_cq", err)
 	}
+	q.slowness = q.measureSlowness()
 	q.entry = poller.NewEntry(q)
+	q.resume = q.entry.Rung
 	q.armed.Store(true)
 	if err = q.handle.Arm(); err == nil {
 		q.watcher, err = watch(fd, q.rung)
@@ -86,6 +86,9 @@ func (q *completionQueue) close() {
 		q.watcher.stop()
 	}
 	q.entry.Close()
+	if q.review != nil {
+		q.review.Stop()
+	}
 	_ = q.handle.Destroy()
 	_ = q.channel.Destroy()
 	retire(q.count)
@@ -172,29 +175,6 @@ func (q *completionQueue) fail() {
 			l.evict(errQueueFailed)
 		}
 	}
-}
-
-// rung runs on the watcher's goroutine.
-func (q *completionQueue) rung() {
-	if q.channel.NextEvent() == nil {
-		wakeups.Add(1)
-		q.armed.Store(false)
-		q.entry.Rung()
-	}
-}
-
-// Poll dispatches one batch, unless someone else is doing so.
-func (q *completionQueue) Poll() bool {
-	return q.mu.TryLock() && q.dispatch() > 0
-}
-
-// Sleep asks for a wake-up, and reports whether the queue was empty after that.
-func (q *completionQueue) Sleep() bool {
-	if !q.armed.Swap(true) && q.handle.Arm() != nil {
-		q.fail()
-	}
-	q.mu.Lock()
-	return q.dispatch() == 0
 }
 
 // drain dispatches at least the completions that are in the queue now.

@@ -21,7 +21,7 @@ type Link struct {
 	armed    atomic.Uint32 // the events for which a Notify is owed
 	spinning atomic.Bool   // a spinner will see what arrives
 
-	spinner  poller.Spinner
+	spinner  poller.RemoteSpinner
 	spinWant link.Want
 	spinLook func() bool // look, bound once so that Spin allocates nothing
 
@@ -59,8 +59,14 @@ func (l *Link) Start(h link.Handler) {
 
 func (l *Link) notify() {
 	if h := l.handler.Load(); h != nil {
-		l.armed.Store(0)
+		l.disarm()
 		(*h).Notify()
+	}
+}
+
+func (l *Link) disarm() {
+	if l.armed.Load() != 0 && l.armed.Swap(0) != 0 {
+		l.cq.unpark()
 	}
 }
 
@@ -104,7 +110,13 @@ func (l *Link) ready(w link.Want) bool {
 
 // Arm implements link.Link.
 func (l *Link) Arm(w link.Want) bool {
-	l.armed.Or(uint32(w))
+	if l.ready(w) {
+		return false
+	}
+	l.cq.park() // first, so that the count is never too low
+	if l.armed.Or(uint32(w)) != 0 {
+		l.cq.unpark()
+	}
 	if l.ready(w) {
 		return false
 	}
@@ -125,7 +137,9 @@ func (l *Link) PrepareSpin(w link.Want) bool {
 // Spin implements link.Link. It polls the shared queue, and so serves the other
 // links too.
 func (l *Link) Spin() {
-	l.spinner.Spin(l.spinLook)
+	if l.spinner.Spin(l.cq.slowness, l.spinLook) && !l.cq.spun.Load() {
+		l.cq.spun.Store(true)
+	}
 	l.spinning.Store(false)
 	// The caller will take one message. The peer may be stuck behind more, and
 	// cannot nudge.

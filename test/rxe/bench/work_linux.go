@@ -89,6 +89,9 @@ func (m meter) read() work {
 
 // countWork prints what each process does for one Write of the dialer's.
 func countWork() error {
+	// Holding the tracepoints keeps the kernel from patching its own code while
+	// the workloads run, which can hang QEMU.
+	newMeter(true)
 	table := map[string]string{}
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprint(w, "\nfor each Write: dialer / listener")
