@@ -9,14 +9,18 @@ import (
 )
 
 const (
-	// linger is how long the poller stays on a source after its last event.
-	linger = 60 * time.Microsecond
+	// linger is how long the poller stays on a source after its last event. It
+	// outlasts a wake-up, or two sleeping ends would never catch each other awake.
+	linger = 100 * time.Microsecond
+
+	// pollerYield is how long an idle poller waits before it tries a yield.
+	pollerYield = 30 * time.Microsecond
+
+	// goschedEvery is how long an idle poller keeps other goroutines waiting.
+	goschedEvery = 10 * time.Microsecond
 
 	// Wake-ups closer together than hotGap suggest that lingering would pay.
 	hotGap = 250 * time.Microsecond
-
-	// goschedEvery is how long an idle poller keeps other goroutines waiting.
-	goschedEvery = 4 * time.Microsecond
 )
 
 // Source is something with a doorbell that can also be polled.
@@ -41,19 +45,24 @@ type Entry struct {
 }
 
 var shared struct {
+	lastWake atomic.Int64 // when a doorbell last woke anyone
+	warm     atomic.Bool  // lingering is thought to pay
+
 	mu      sync.Mutex
 	joining []*Entry
 	joined  atomic.Bool // joining is not empty
 	running atomic.Bool // set under mu
+	tries   backoff     // of becoming warm
 
-	lastWake atomic.Int64 // when a doorbell last woke anyone
-	hot      atomic.Bool
-	tries    backoff // under mu
+	// The poller's own, kept from one run to the next.
+	entries []*Entry
+	core    yielder
 }
 
 // NewEntry returns an entry for s, whose doorbell the caller has armed.
 func NewEntry(s Source) *Entry {
 	netTurn.retain()
+	refreshProcs()
 	return &Entry{src: s}
 }
 
@@ -67,10 +76,21 @@ func (e *Entry) Close() {
 	}
 }
 
+// Warm reports whether the poller is running, or would start if expected.
+func Warm() bool { return shared.warm.Load() }
+
 // Woken records that a doorbell woke a goroutine.
 func Woken() {
-	t := int64(now())
-	shared.hot.Store(t-shared.lastWake.Swap(t) < int64(hotGap))
+	t := now()
+	watchedAt.Store(0)
+	if t-time.Duration(shared.lastWake.Swap(int64(t))) >= hotGap || Warm() || crowd.at(t) {
+		return
+	}
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	if shared.tries.allow() {
+		shared.warm.Store(true)
+	}
 }
 
 // Rung serves a ring of the source's doorbell.
@@ -88,39 +108,37 @@ func (e *Entry) serve() bool {
 	if e.closed {
 		return true
 	}
+	// Of the goroutines woken here, the last runs first. That must not be the poller.
+	joined := e.join()
 	e.src.Poll()
-	return e.join() || e.src.Sleep()
+	return joined || e.src.Sleep()
 }
 
-// Expect says that a goroutine is about to park on the source. It reports
-// whether the poller is watching it. The source's Poll may be waiting for a
-// lock that the caller holds, so Expect does not wait for Poll.
+// Expect says that something is due from the source. It reports whether the
+// poller is watching it. The source's Poll may be waiting for a lock that the
+// caller holds, so Expect does not wait for Poll.
 func (e *Entry) Expect() bool {
 	if e.active.Load() {
 		return true
 	}
-	if !shared.hot.Load() && !shared.running.Load() || !e.mu.TryLock() {
+	if !Warm() || !e.mu.TryLock() {
 		return false
 	}
 	defer e.mu.Unlock()
 	return !e.closed && e.join()
 }
 
-// join hands e to the poller, if that is running or worth starting.
+// join hands e to the poller, if that is worth while.
 func (e *Entry) join() bool {
 	if e.active.Load() {
 		return true
 	}
-	if !shared.running.Load() && (!shared.hot.Load() || crowded()) {
+	if !Warm() {
 		return false
 	}
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
-	if !shared.running.Load() {
-		if !shared.tries.allow() {
-			return false
-		}
-		shared.running.Store(true)
+	if !shared.running.Swap(true) {
 		go run()
 	}
 	e.active.Store(true)
@@ -129,60 +147,50 @@ func (e *Entry) join() bool {
 	return true
 }
 
-// poll polls e, and lets go of it if it has been quiet for too long.
+// poll polls e, and lets go of it once it has been quiet for patience.
 func (e *Entry) poll(t, patience time.Duration) (hit, keep bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	switch {
-	case e.closed:
+	if e.closed {
 		return false, false
-	case e.src.Poll():
+	}
+	if hit = e.src.Poll(); hit {
 		e.lastHit = 0 // the clock is read after the woken goroutines have run
-		if patience > 0 || !e.src.Sleep() {
-			return true, true
-		}
-	case e.lastHit == 0 && patience > 0:
+	} else if e.lastHit == 0 {
 		e.lastHit = t
-		return false, true
-	case t-e.lastHit < patience || !e.src.Sleep():
-		return false, true
+	}
+	if patience > 0 && (hit || t-e.lastHit < patience) || !e.src.Sleep() {
+		return hit, true
 	}
 	e.active.Store(false)
-	return false, false
+	return hit, false
 }
 
 // run is the poller. It ends when no source is left.
 func run() {
-	var (
-		entries  []*Entry
-		hits     int
-		core     yielder
-		idleFrom = now()
-		ceded    = idleFrom
-	)
-	refreshProcs()
-	for {
-		if len(entries) == 0 || shared.joined.Load() {
-			if entries = admit(entries, hits); len(entries) == 0 {
-				return
-			}
+	s := &shared
+	t := now()
+	idleFrom, ceded := t, t
+	for hits := 0; ; t = now() {
+		if (len(s.entries) == 0 || s.joined.Load()) && !admit(hits) {
+			return
 		}
-		t, patience, busy := now(), linger, false
-		if crowdedAt(t) {
+		patience, busy := linger, false
+		if crowd.at(t) {
 			patience = 0
 		}
-		entries = slices.DeleteFunc(entries, func(e *Entry) bool {
+		s.entries = slices.DeleteFunc(s.entries, func(e *Entry) bool {
 			hit, keep := e.poll(t, patience)
 			busy = busy || hit
 			return !keep
 		})
-		if busy {
+		if s.core.looked(busy); busy {
 			hits++
-			core.hit()
-		} else if core.due(t - idleFrom) {
-			core.yield(t, t-idleFrom)
+		} else if len(s.entries) > 0 {
+			s.core.offer(t, t-idleFrom >= pollerYield)
 		}
-		if busy || t-ceded >= goschedEvery {
+		if len(s.entries) > 0 && (busy || t-ceded >= goschedEvery) {
+			s.core.breathe(t)
 			if !netTurn.takeIfDue(t, pollerTurn) {
 				runtime.Gosched()
 			}
@@ -193,22 +201,25 @@ func run() {
 	}
 }
 
-// admit adds the entries that are joining. If there are none at all, the
-// poller has stopped.
-func admit(entries []*Entry, hits int) []*Entry {
-	shared.mu.Lock()
-	defer shared.mu.Unlock()
-	for _, e := range shared.joining {
+// admit adds the entries that are joining. If there are none at all, it reports
+// that the poller has ended, after that many hits.
+func admit(hits int) bool {
+	s := &shared
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.joining {
 		e.lastHit = 0
 	}
-	entries = append(entries, shared.joining...)
-	clear(shared.joining)
-	shared.joining = shared.joining[:0]
-	shared.joined.Store(false)
-	if len(entries) == 0 {
-		shared.running.Store(false)
-		shared.hot.Store(false)
-		shared.tries.record(hits > 1)
+	s.entries = append(s.entries, s.joining...)
+	clear(s.joining)
+	s.joining = s.joining[:0]
+	s.joined.Store(false)
+	if len(s.entries) > 0 {
+		return true
 	}
-	return entries
+	s.core.spent = false
+	s.tries.record(hits > 1)
+	s.warm.Store(false)
+	s.running.Store(false)
+	return false
 }

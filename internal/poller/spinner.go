@@ -11,6 +11,9 @@ const (
 	// spinLimit bounds one spin.
 	spinLimit = 20 * time.Microsecond
 
+	// watchEvery is the longest that spinning leaves the network unwatched.
+	watchEvery = 4 * time.Millisecond
+
 	// looksPerClock is how often a spinner looks between readings of the clock.
 	looksPerClock = 32
 )
@@ -34,7 +37,6 @@ type Spinner struct {
 func (s *Spinner) Begin() bool {
 	if s.id == 0 {
 		s.id = spinnerIDs.Add(1)
-		refreshProcsIfUnknown()
 	}
 	// Half of the processors stay with the program.
 	limit := max(procs.Load()/2, 1)
@@ -57,8 +59,8 @@ func (s *Spinner) Begin() bool {
 
 // Spin calls ready until it returns true or time is up, and reports which.
 func (s *Spinner) Spin(ready func() bool) bool {
-	if s.spins++; s.spins%16 == 0 && procs.Load() == 1 {
-		netTurn.takeIfDue(now(), 0)
+	if s.spins++; s.spins%16 == 0 {
+		s.breathe(now())
 	}
 	hit := s.spin(ready)
 	spinners.Add(-1)
@@ -66,16 +68,34 @@ func (s *Spinner) Spin(ready func() bool) bool {
 	return hit
 }
 
+// watchedAt is when we last made sure that a thread is watching the network and
+// the timers, or zero if a thread has since left that post to run us.
+var watchedAt atomic.Int64
+
+// breathe lets the rest of the program run. A goroutine whose spins all succeed
+// would otherwise never enter the scheduler, Go's or the kernel's.
+func (s *Spinner) breathe(t time.Duration) {
+	s.core.breathe(t)
+	if procs.Load() == 1 {
+		netTurn.takeIfDue(t, 0)
+	} else if t-time.Duration(watchedAt.Load()) >= watchEvery {
+		// Go does not replace a thread that wakes from the netpoller with work
+		// to do, until 10 ms later or until a goroutine is started.
+		watchedAt.Store(int64(t))
+		go refreshProcs()
+	}
+}
+
 func (s *Spinner) spin(ready func() bool) bool {
-	var start time.Duration
-	for {
+	s.core.spent = false
+	for start := time.Duration(0); ; {
 		looks := looksPerClock
-		if s.core.sharing {
+		if s.core.sharing > 0 || s.core.yielded {
 			looks = 1
 		}
 		for range looks {
-			if ready() {
-				s.core.hit()
+			hit := ready()
+			if s.core.looked(hit); hit {
 				return true
 			}
 			cpu.Pause()
@@ -84,12 +104,12 @@ func (s *Spinner) spin(ready func() bool) bool {
 		if start == 0 {
 			start = t
 		}
-		if t-start >= spinLimit {
-			s.core = yielder{}
-			return false
+		late := t-start >= spinLimit
+		if late {
+			s.core.sharing = 0
 		}
-		if s.core.due(t - start) {
-			s.core.yield(t, t-start)
+		if !s.core.offer(t, late) && late {
+			return false
 		}
 	}
 }

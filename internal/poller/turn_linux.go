@@ -13,7 +13,7 @@ import (
 
 const (
 	// soleTurn is the time between turns when the program has one processor.
-	soleTurn = 40 * time.Microsecond
+	soleTurn = 25 * time.Microsecond
 	// pollerTurn is the time between the poller's turns when it has more.
 	pollerTurn = time.Millisecond
 )
@@ -63,6 +63,7 @@ func (n *turn) takeIfDue(t, every time.Duration) bool {
 	n.rung = false
 	taken := (n.raw != nil || n.open()) && n.raw.Read(n.ringFn) == nil
 	n.last.Store(int64(now()))
+	watchedAt.Store(0)
 	return taken
 }
 
@@ -93,3 +94,10 @@ func (n *turn) ring(fd uintptr) bool {
 }
 
 func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// threadSwitches counts the times that this thread has lost its processor.
+func threadSwitches() int64 {
+	var r unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_THREAD, &r)
+	return int64(r.Nivcsw)
+}

@@ -16,4 +16,5 @@ func (turn) retain()                           {}
 func (turn) release()                          {}
 func (turn) takeIfDue(_, _ time.Duration) bool { return false }
 
-func yieldThread() {}
+func yieldThread()          {}
+func threadSwitches() int64 { return 0 }

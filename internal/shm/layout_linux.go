@@ -77,7 +77,7 @@ type control struct {
 
 // status is the line that the peer reads with every message, so it rarely changes.
 type status struct {
-	armed  atomic.Uint32 // set by the owner, cleared by the peer as it wakes it
+	armed  atomic.Uint32 // set by the owner; the peer clears armRoom and armDirect as it serves them
 	ended  atomic.Uint32 // set by the owner when it lets go of the slot
 	nudged atomic.Uint32 // set by the peer, cleared by the owner
 	_      uint32

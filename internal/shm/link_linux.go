@@ -41,6 +41,10 @@ type Link struct {
 	spinFor, sleepFor watch
 	spinner           poller.Spinner
 
+	spoke   bool                 // the last message was ours, so an answer may be due
+	flowing bool                 // the current spin follows one of the peer's messages
+	awaited atomic.Pointer[cell] // what the last Arm is waiting for, until it is notified
+
 	usage   usage
 	handler atomic.Value // link.Handler
 	opening atomic.Pointer[chan struct{}]
@@ -77,6 +81,11 @@ func (l *Link) Start(h link.Handler) {
 
 // notify passes an event on to the engine, or to a dial that is waiting.
 func (l *Link) notify() {
+	// The arm stays up while it is used, which spares both ends a cache miss for
+	// each message. Whoever is still waiting arms again after this.
+	if l.awaited.Swap(nil) == nil {
+		l.disarm()
+	}
 	if h, ok := l.handler.Load().(link.Handler); ok {
 		h.Notify()
 	} else if ch := l.opening.Load(); ch != nil {
@@ -84,6 +93,12 @@ func (l *Link) notify() {
 		case *ch <- struct{}{}:
 		default:
 		}
+	}
+}
+
+func (l *Link) disarm() {
+	if l.ours.armed.Load()&armMessage != 0 {
+		l.ours.armed.And(^uint32(armMessage))
 	}
 }
 
@@ -146,8 +161,12 @@ func (l *Link) Commit(n int, _ bool) {
 	c.where = uint64(at)<<32 | uint64(n)
 	c.stamp.Store(l.stamp | uint64(l.sent))
 	l.sent++
+	l.spoke = true
 	if l.theirs.armed.Load()&(armMessage|armDirect) != 0 {
 		l.wakePeer(armMessage | armDirect)
+	}
+	if l.awaited.Load() != nil {
+		l.trunk.entry.Expect()
 	}
 	cpu.PrefetchWrite(l.out[(l.sent+prefetchAhead)%cellCount].first())
 	if l.sent%cellsPerPage == 0 && l.usage.cellPages < cellCount/cellsPerPage-1 {
@@ -163,7 +182,10 @@ const (
 
 // wakePeer wakes whoever has armed any of the bits.
 func (l *Link) wakePeer(bits uint32) {
-	armed := l.theirs.armed.And(^bits) & bits
+	armed := l.theirs.armed.Load() & bits
+	if once := armed &^ armMessage; once != 0 {
+		armed = l.theirs.armed.And(^once) & armed
+	}
 	if armed&armDirect != 0 {
 		ring(l.trunk.bell.fd)
 	}
@@ -193,6 +215,7 @@ func (l *Link) Next() ([]byte, error) {
 	c := &l.in[l.received%cellCount]
 	at, n := c.loadWhere()
 	l.received++
+	l.spoke = false
 	if n <= inlineSize {
 		return c.inline[:n:n], nil
 	}

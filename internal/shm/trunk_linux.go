@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/cpu"
 	"github.com/sdpnet/sdpnet/internal/poller"
 )
 
@@ -105,8 +106,17 @@ func (s *source) Poll() (hit bool) {
 		if t.ours.ready[i].Load() == 0 {
 			continue
 		}
+		set := t.ours.ready[i].Swap(0)
 		hit = true
-		for set := t.ours.ready[i].Swap(0); set != 0; set &= set - 1 {
+		// Overlap the cache misses of a batch.
+		for set := set; set != 0; set &= set - 1 {
+			if l := b[bits.TrailingZeros64(set)].link.Load(); l != nil {
+				if c := l.awaited.Load(); c != nil {
+					cpu.PrefetchRead(c.first())
+				}
+			}
+		}
+		for ; set != 0; set &= set - 1 {
 			s := &b[bits.TrailingZeros64(set)]
 			if l := s.link.Load(); l != nil {
 				l.notify()

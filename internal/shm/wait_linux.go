@@ -23,13 +23,29 @@ func (l *Link) ready(w watch) bool {
 
 // PrepareSpin implements link.Link.
 func (l *Link) PrepareSpin(w link.Want) bool {
-	l.spinFor = l.watch(w)
-	return l.spinner.Begin()
+	if !l.spinner.Begin() {
+		return false
+	}
+	l.spinFor, l.flowing = l.watch(w), !l.spoke
+	if l.awaited.Load() == nil {
+		l.disarm()
+	}
+	return true
 }
+
+// streamPauses is about a microsecond.
+const streamPauses = 32
 
 // Spin implements link.Link.
 func (l *Link) Spin() {
 	next := l.in[l.spinFor.received%cellCount].first()
+	if l.flowing {
+		// Each look takes the cell from a writer that is about to fill it. Let a
+		// stream get ahead, and read it in a batch.
+		for range streamPauses {
+			cpu.Pause()
+		}
+	}
 	l.spinner.Spin(func() bool {
 		// Fetch the cell's second line beside the first, not after it.
 		cpu.PrefetchRead(next)
@@ -46,7 +62,10 @@ func (l *Link) Arm(w link.Want) bool {
 	if w&link.Room != 0 {
 		bits |= armRoom
 	}
-	l.ours.armed.Or(bits)
+	l.awaited.Store(&l.in[l.received%cellCount])
+	if l.ours.armed.Load()&bits != bits {
+		l.ours.armed.Or(bits)
+	}
 	if l.ready(l.watch(w)) {
 		return false
 	}
@@ -89,7 +108,7 @@ const evictAfter = 16
 // PrepareSleep implements link.Sleeper.
 func (l *Link) PrepareSleep(w link.Want) bool {
 	b := &l.trunk.bell
-	if l.trunk.entry.Expect() {
+	if poller.Warm() {
 		return false
 	}
 	if !b.holder.CompareAndSwap(nil, l) {
@@ -101,6 +120,9 @@ func (l *Link) PrepareSleep(w link.Want) bool {
 	if b.broken || b.denied.Swap(0) >= evictAfter {
 		b.holder.Store(nil)
 		return false
+	}
+	if l.awaited.Load() == nil {
+		l.disarm()
 	}
 	l.sleepFor = l.watch(w)
 	l.ours.armed.Or(armDirect)
