@@ -4,10 +4,13 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
+	"os/exec"
+	"path/filepath"
 	"syscall"
 	"testing"
 
@@ -161,5 +164,39 @@ func TestProxyDrains(t *testing.T) {
 		p.listening()
 		require.NoError(t, p.Process.Signal(syscall.SIGTERM))
 		assert.Zero(t, p.status())
+	})
+}
+
+func TestProxiesCarryRedis(t *testing.T) {
+	testenv.FastTransports(t, func(t *testing.T, transport string) {
+		listen, dir := anyPort(t, transport), t.TempDir()
+		socket := filepath.Join(dir, "s")
+		redis := exec.Command(testenv.Program(t, "redis-server"), "--port", "0", "--unixsocket", socket, "--save", "", "--dir", dir)
+		require.NoError(t, redis.Start())
+		defer func() {
+			_ = redis.Process.Kill()
+			_ = redis.Wait()
+		}()
+		run := func(name string, args ...string) (string, error) {
+			ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience())
+			defer cancel()
+			out, err := exec.CommandContext(ctx, testenv.Program(t, name), args...).CombinedOutput()
+			return string(out), err
+		}
+		testenv.Eventually(t, func() error {
+			_, err := run("redis-cli", "-s", socket, "ping")
+			return err
+		})
+
+		far := sdpcat(t, "proxy", "-v", "-net", "unix", listen, socket)
+		near := sdpcat(t, "proxy", "-v", "-net", transport, "127.0.0.1:0", far.listening())
+		host, port, err := net.SplitHostPort(near.listening())
+		require.NoError(t, err)
+		out, err := run("redis-benchmark", "-h", host, "-p", port, "-q", "-c", "5", "-n", "500", "-t", "incr")
+		require.NoError(t, err, out)
+		out, err = run("redis-cli", "-h", host, "-p", port, "get", "counter:__rand_int__")
+		require.NoError(t, err, out)
+		assert.Equal(t, "500\n", out)
+		await(t, &far.stderr, " over "+transport+" to ")
 	})
 }

@@ -20,7 +20,7 @@ import (
 const usage = `Usage: scripts/compare [flags]
 
 Measures shared memory against TCP loopback, Unix sockets, UCX and the
-hardware's limits, between two processes. All rows take about four minutes.
+hardware's limits, between two processes. All rows take under four minutes.
 
   scripts/compare -json docs/performance.json
   scripts/compare -render docs/performance.json
@@ -79,7 +79,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		return nil
 	})
 	flags.IntVar(&p.rounds, "rounds", 5, "how many times each contender runs in each row")
-	flags.DurationVar(&p.time, "time", 350*time.Millisecond, "length of one measurement; rows that settle slowly double it")
+	flags.DurationVar(&p.time, "time", 300*time.Millisecond, "length of one measurement; rows that settle slowly double it")
 	flags.StringVar(&p.profile, "cpuprofile", "", "write both processes' CPU profiles to `PREFIX`.ROW.CONTENDER.ROLE.ROUND.pprof")
 	var (
 		list     = flags.Bool("list", false, "print the names of the rows")
