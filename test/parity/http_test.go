@@ -239,7 +239,11 @@ func TestHTTPReverseProxy(t *testing.T) {
 			require.NoError(t, err)
 			proxy := httputil.NewSingleHostReverseProxy(target)
 			proxy.Transport = origin.client.Transport
-			front := startSite(t, hops[0], "http1", proxy.ServeHTTP)
+			front := startSite(t, hops[0], "http1", func(w http.ResponseWriter, r *http.Request) {
+				// Otherwise the answer can close the body under the proxy's last Read of it.
+				assert.NoError(t, http.NewResponseController(w).EnableFullDuplex())
+				proxy.ServeHTTP(w, r)
+			})
 			for _, n := range []int{0, 100, testenv.Scale(2<<20, 200<<10)} {
 				require.NoError(t, front.post(hops[1], 1, n))
 			}
