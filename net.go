@@ -148,7 +148,7 @@ func (d *dial) direct(ctx context.Context, remote netip.AddrPort, address string
 		return c, nil
 	}
 	if !d.Fallback {
-		return nil, &net.OpError{Op: "dial", Addr: net.TCPAddrFromAddrPort(remote), Err: d.failure(ctx, remote, m)}
+		return nil, &net.OpError{Op: "dial", Addr: net.TCPAddrFromAddrPort(remote), Err: d.failure(ctx, m)}
 	}
 	c, err := d.plain().DialContext(ctx, d.plainNetwork, address)
 	return fellBack(c, err, m)
@@ -162,8 +162,27 @@ func fellBack(c net.Conn, err error, m misses) (net.Conn, error) {
 	return c, err
 }
 
-// fast tries the fast paths in order, and notes in m why each failed.
+var errNobodyListens = &setup.Unavailable{Cause: "nobody listens on the port", Remedy: "start the server", Err: syscall.ECONNREFUSED}
+
+// fast tries the fast paths, and notes in m why each failed.
 func (d *dial) fast(ctx context.Context, remote netip.AddrPort, m *misses) *conn {
+	c := d.eachPath(ctx, remote, m)
+	if c != nil || d.Fallback || !errors.Is(m[SHM], setup.ErrNoListener) {
+		return c
+	}
+	// The lookup may be at fault. Only TCP can say that nobody listens.
+	probe, err := new(net.Dialer).DialContext(ctx, "tcp", remote.String())
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		m[SHM] = errNobodyListens
+		return nil
+	}
+	if err == nil {
+		probe.Close()
+	}
+	return d.eachPath(ctx, remote, m) // the server may have started since the lookup
+}
+
+func (d *dial) eachPath(ctx context.Context, remote netip.AddrPort, m *misses) *conn {
 	var local netip.AddrPort
 	if a, ok := d.LocalAddr.(*net.TCPAddr); ok && a != nil {
 		local = netip.AddrPortFrom(a.AddrPort().Addr().Unmap(), uint16(a.Port))
@@ -188,22 +207,9 @@ func (d *dial) fast(ctx context.Context, remote netip.AddrPort, m *misses) *conn
 }
 
 // failure is the error of a dial that may not use TCP.
-func (d *dial) failure(ctx context.Context, remote netip.AddrPort, m misses) error {
+func (d *dial) failure(ctx context.Context, m misses) error {
 	if ctx.Err() != nil {
 		return contextError{ctx.Err()}
 	}
-	list := m.list(d.offered)
-	for _, e := range list {
-		if errors.Is(e, setup.ErrNoListener) {
-			// The lookup may be at fault. Only TCP can say that nobody listens.
-			e.Err = nil
-			probe, err := new(net.Dialer).DialContext(ctx, "tcp", remote.String())
-			if err == nil {
-				probe.Close()
-			} else if errors.Is(err, syscall.ECONNREFUSED) {
-				e.Cause, e.Remedy, e.Err = "nobody listens on the port", "start the server", syscall.ECONNREFUSED
-			}
-		}
-	}
-	return list
+	return m.list(d.offered)
 }

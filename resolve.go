@@ -45,7 +45,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 			c = call.fast(ctx, remote, &m)
 		}
 		if c == nil && !call.Fallback {
-			return call.failure(ctx, remote, m)
+			return call.failure(ctx, m)
 		}
 		mu.Lock()
 		defer mu.Unlock()

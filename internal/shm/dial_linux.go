@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"time"
 
@@ -25,6 +26,9 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *T
 		if err != nil {
 			sock.file.Close()
 		}
+		if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET) {
+			err = fmt.Errorf("%w (%w)", ErrRetired, err) // it closed, or died, during the handshake
+		}
 	}()
 	// A listener that refuses may close without reading, so read even if this fails.
 	sendErr := send(fd, appendGreeting(nil, r), -1)
@@ -38,7 +42,9 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *T
 	}
 	var seg *segment
 	if err == nil {
-		seg, err = offerSegment(fd, nil)
+		if seg, err = offerSegment(fd, nil); errors.Is(err, unix.EPIPE) {
+			err = ErrRetired
+		}
 	}
 	if err != nil {
 		if bellFD >= 0 {

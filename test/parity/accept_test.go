@@ -122,13 +122,7 @@ func TestDialRacesListenerClose(t *testing.T) {
 			for id := range 3 {
 				dialers = append(dialers, testnet.Go(func() error {
 					for {
-						// TCP sends a dropped SYN again only after a second.
-						ctx, cancel := context.WithTimeout(t.Context(), map[bool]time.Duration{true: 50 * time.Millisecond, false: time.Hour}[network == "tcp"])
-						c, err := testnet.DialContext(ctx, network, l.Addr().String())
-						cancel()
-						if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
-							continue
-						}
+						c, err := testnet.DialTo(network, l.Addr().String())
 						if err == nil {
 							err = testnet.RoundTrip(c, uint32(id), 10)
 							c.Close()
@@ -145,6 +139,36 @@ func TestDialRacesListenerClose(t *testing.T) {
 				err := d.Wait(t)
 				require.True(t, gone(err) || errors.Is(err, syscall.ECONNREFUSED), "%v", err)
 			}
+		}
+	})
+}
+
+// Clients wait for a server to start by dialing again while they are refused.
+func TestDialRacesListen(t *testing.T) {
+	testenv.Transports(t, func(t *testing.T, network string) {
+		host := testenv.Host(t, network)
+		if network != "rdma" {
+			host = "127.0.84.1" // not the dialer's address, so it cannot connect to itself
+		}
+		for range testenv.Scale(80, 4) {
+			l := listenOn(t, network, host+":0")
+			address := l.Addr().String()
+			require.NoError(t, l.Close())
+			dialer := testnet.Go(func() error {
+				for {
+					c, err := testnet.DialTo(network, address)
+					if err == nil {
+						return c.Close()
+					}
+					if !errors.Is(err, syscall.ECONNREFUSED) {
+						return err
+					}
+				}
+			})
+			time.Sleep(rand.N(testenv.Scale(time.Millisecond, 100*time.Millisecond)))
+			l = listenOn(t, network, address)
+			require.NoError(t, dialer.Wait(t))
+			require.NoError(t, l.Close())
 		}
 	})
 }
