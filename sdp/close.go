@@ -37,6 +37,9 @@ func (e *ending) cause() error {
 // linkEnded records the error that came after the link's last message.
 func (c *Conn) linkEnded(err error) {
 	e := &c.ending
+	if errors.Is(err, io.EOF) && c.zc.offered() {
+		err = syscall.ECONNRESET // the offer's bytes are lost
+	}
 	clean := errors.Is(err, io.EOF) || e.eof && errors.Is(err, syscall.ECONNRESET)
 	if clean {
 		e.eof, e.grace = true, true
@@ -134,8 +137,16 @@ func (c *Conn) close(reset bool) error {
 	e.closed = true
 	c.wake(&c.reader)
 	c.wake(&c.writer)
-	c.mu.Unlock()
+	if c.zc.transferring() {
+		c.closeAfterTransfers(reset)
+	} else {
+		c.mu.Unlock()
+		c.finishClose(reset)
+	}
+	return nil
+}
 
+func (c *Conn) finishClose(reset bool) {
 	// Calls in progress may be using link buffers. They have been woken, and
 	// later ones fail at once, so they need not wait for the rest.
 	c.wmu.Lock()
@@ -144,17 +155,17 @@ func (c *Conn) close(reset bool) error {
 	c.rmu.Unlock()
 	c.wmu.Unlock()
 	c.drain()
-	how := link.Graceful
+	e, how := &c.ending, link.Graceful
 	switch {
 	case e.gone:
 		how = link.Abandon
-	case reset || e.resetOnClose || c.in.unread():
+	case reset || e.resetOnClose || c.in.unread() || c.zc.offered():
 		how = link.Reset
 		c.out.pending = c.out.pending&pendingDisConn | pendingAbort
 	case e.writeShut:
-		c.out.pending &= pendingDisConn
+		c.out.pending &= pendingDisConn | pendingDirect
 	default:
-		c.out.pending = pendingDisConn
+		c.out.pending = c.out.pending&pendingDirect | pendingDisConn
 	}
 	c.sendLast()
 	e.gone, e.failed = true, false
@@ -166,24 +177,24 @@ func (c *Conn) close(reset bool) error {
 	c.mu.Unlock()
 
 	l.Close(how)
-	return nil
 }
 
-// sendLast sends the open message and the pending DisConn or AbortConn.
+// sendLast sends the open message, the count that ends the peer's zero-copy
+// Write, and the pending DisConn or AbortConn.
 func (c *Conn) sendLast() {
 	c.sendOpen(false)
 	c.link.Flush()
 	c.grow.promised = 0
 	for waited := false; ; waited = true {
-		c.sendControl()
-		if c.out.pending&(pendingDisConn|pendingAbort) == 0 || waited && c.writer.expired {
+		want := c.sendControl()
+		if c.out.pending&(pendingDisConn|pendingAbort|pendingDirect) == 0 || waited && c.writer.expired {
 			return
 		}
 		if !waited {
 			c.setDeadline(&c.writer, time.Now().Add(closeWait))
 		}
 		c.out.needCredit = false
-		c.wait(&c.writer, link.Room, false)
+		c.wait(&c.writer, want, false)
 	}
 }
 

@@ -28,6 +28,7 @@ type Conn struct {
 	mu      sync.Mutex
 	link    link.Link    // released{} once it has been given back
 	sleeper link.Sleeper // the link, if it is one
+	zc      *direct      // nil unless both ends do zero copy
 	lent    int          // goroutines that use the link without mu
 	win     window
 	count   meter.Counters
@@ -46,13 +47,14 @@ type Conn struct {
 
 // Open starts a stream on l, whose handshake exchanged ours and theirs. The
 // Conn owns l from now on.
-func Open(l link.Link, ours, theirs Hello, _ *setup.Config) *Conn {
+func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
 	c := &Conn{link: l, win: newWindow(ours.Buffers, theirs.Buffers)}
 	c.sleeper, _ = l.(link.Sleeper)
 	c.reader.cond.L, c.writer.cond.L = &c.mu, &c.mu
 	c.in.limit = defaultReadBuffer
 	c.out.maxPayload = int(min(theirs.RecvSize, maxMessage)) - headerLen
 	c.grow.allowed = ours.caps&theirs.caps&capGrow != 0
+	c.zc = newDirect(l, ours.caps&theirs.caps, cfg)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.Start(handler{c})

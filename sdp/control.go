@@ -15,6 +15,7 @@ const (
 	pendingGrowAck
 	pendingDisConn
 	pendingAbort
+	pendingDirect // see direct.due
 )
 
 // respond sends the control messages that are due. It is the cheap form of
@@ -59,7 +60,10 @@ func (c *Conn) sendControl() link.Want {
 			c.grow.promised = 0
 		}
 	}
-	if o.pending&pendingDisConn != 0 {
+	if o.pending&pendingDirect != 0 {
+		want |= c.sendDirect()
+	}
+	if o.pending&pendingDisConn != 0 && !c.zc.sending() {
 		want |= c.sendPending(pendingDisConn, midDisConn, noCredit, nil)
 	}
 	if o.pending&pendingAbort != 0 {

@@ -60,7 +60,7 @@ func (w *window) accept(h header) error {
 	switch {
 	case h.mid == midDisConn || h.mid == midAbortConn:
 		w.granted++
-	case h.mid == midData && h.length > headerLen:
+	case h.mid == midData && h.length > headerLen, h.mid == midSrcAvail:
 		need = dataCredits
 	}
 	if w.peerCredits() < need {

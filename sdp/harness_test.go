@@ -64,6 +64,7 @@ func play(t *testing.T, s scene, f func(w *world)) {
 				t.Logf("link: %+v", s.link)
 			}
 			require.NoError(t, w.pair.Faults())
+			require.Zero(t, w.pair.AccessErrors(), "a key was misused")
 			require.True(t, w.pair.Closed(0) && w.pair.Closed(1), "a link was not given back")
 			require.Zero(t, meter.Buffered.Load(), "spilled bytes were not given back")
 		}()

@@ -25,7 +25,10 @@ const (
 type capabilities uint16
 
 const (
-	capGrow capabilities = 1 << iota // answers ChRcvBuf
+	capGrow   capabilities = 1 << iota // answers ChRcvBuf
+	capRead                            // zero copy by RDMA read
+	capWrite                           // zero copy by RDMA write
+	capRevoke                          // its keys may be revoked by a send with invalidate
 )
 
 // Hello is what one end announces in the handshake: the dialer as Hello, the
@@ -42,11 +45,12 @@ type Hello struct {
 }
 
 // NewHello describes the link l, whose receive buffers are posted.
-func NewHello(l link.Link, _ *setup.Config) Hello {
+func NewHello(l link.Link, cfg *setup.Config) Hello {
 	h := Hello{
 		Buffers:  uint16(min(l.Posted()-spareBuffers, math.MaxUint16)),
 		RecvSize: uint32(l.RecvSize()),
 		version:  version,
+		caps:     directCapabilities(l, cfg),
 	}
 	if _, ok := l.(link.Grower); ok {
 		h.caps |= capGrow

@@ -16,6 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/memlink"
 	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // puppet is a peer that sends whatever the test likes.
@@ -99,7 +100,9 @@ func (p *puppet) expect(id mid) []byte {
 func (p *puppet) requireViolation(what string) {
 	p.Helper()
 	synctest.Wait()
-	_, err := p.victim.Write(nil)
+	p.victim.mu.Lock()
+	err := p.victim.ending.err // what the first call to look is told
+	p.victim.mu.Unlock()
 	var violation *ProtocolError
 	require.ErrorAs(p, err, &violation)
 	require.Contains(p, violation.What, what)
@@ -263,9 +266,16 @@ func FuzzHostilePeer(f *testing.F) {
 	f.Add(slices.Concat([]byte{stepShut, 0, stepShut, 1}, data))
 	f.Add(slices.Concat(say(midChRcvBuf, 0xff, 0xff, 0xff, 0xff), slices.Repeat(say(midData), 12)))
 	f.Add(slices.Concat([]byte{stepWrite, 255}, say(midData), say(midData), say(midChRcvBufAck, 0, 0, 0, 0)))
+	for _, script := range directScripts() {
+		f.Add(script)
+	}
 	f.Fuzz(func(t *testing.T, script []byte) {
 		runScript(t, scene{link: links["plain"]}, script)
 		// The puppet's buffers do not grow, so it must be able to take any size.
-		runScript(t, scene{link: memlink.Config{Remote: true, RecvSize: 4096 + headerLen, GrowTo: 8192}}, script)
+		for _, mode := range []setup.ZeroCopy{setup.ZeroCopyOff, setup.ZeroCopyRead, setup.ZeroCopyWrite} {
+			s := directScene(mode)
+			s.link.RecvSize, s.link.GrowTo = 4096+headerLen, 8192
+			runScript(t, s, script)
+		}
 	})
 }

@@ -1,6 +1,7 @@
 package sdp
 
 import (
+	"errors"
 	"io"
 
 	"github.com/sdpnet/sdpnet/internal/link"
@@ -46,8 +47,13 @@ func (c *Conn) read(p []byte) (int, error) {
 	if len(p) == 1 {
 		c.in.probing = err != nil
 	}
-	if err != nil {
-		return 0, err
+	for ; err != nil; b, err = c.awaitData(true) {
+		if !errors.Is(err, errOffered) {
+			return 0, err
+		}
+		if n := c.take(p); n > 0 {
+			return n, nil
+		}
 	}
 	n := 0
 	for {
@@ -82,6 +88,10 @@ func (c *Conn) Drain(use func([]byte) int) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	b, err := c.awaitData(true)
+	for errors.Is(err, errOffered) {
+		c.decline()
+		b, err = c.awaitData(true)
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -139,6 +149,8 @@ func (c *Conn) awaitData(spin bool) ([]byte, error) {
 			// Unlike TCP's, this error is not replaced by EOF once reported.
 			e.reported = true
 			return nil, e.err
+		case c.zc.offered():
+			return nil, errOffered
 		case e.readShut:
 			return nil, io.EOF
 		}

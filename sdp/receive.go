@@ -54,6 +54,11 @@ func (c *Conn) receive(m []byte) error {
 	}
 	c.count.MessagesReceived++
 	body := m[headerLen:]
+	if c.zc != nil {
+		if done, err := c.receiveDirect(h.mid, body); done {
+			return err
+		}
+	}
 	if h.mid == midData && len(body) > 0 {
 		if c.ending.eof {
 			return violation("payload after DisConn", len(body), 0)

@@ -27,7 +27,13 @@ type flow struct {
 	writeErr, readErr  error
 }
 
-func size(rng *rand.Rand) int { return 1 + rng.IntN(1<<rng.IntN(15)) }
+// size is of any magnitude, but mostly large where that means zero copy.
+func (f *flow) size(rng *rand.Rand) int {
+	if f.from.zc != nil && rng.IntN(3) > 0 {
+		return 1 + rng.IntN(8<<10)
+	}
+	return 1 + rng.IntN(1<<rng.IntN(15))
+}
 
 func dawdle(rng *rand.Rand) {
 	if rng.IntN(8) == 0 {
@@ -52,7 +58,7 @@ func (f *flow) write(rng *rand.Rand) {
 			_ = c.SetNoDelay(rng.IntN(2) == 0)
 		}
 		_ = c.SetWriteDeadline(deadline(rng))
-		p := bytes.Clone(stream[f.accepted:min(f.accepted+size(rng), f.total)])
+		p := bytes.Clone(stream[f.accepted:min(f.accepted+f.size(rng), f.total)])
 		n, err, want := 0, error(nil), len(p)
 		switch rng.IntN(6) {
 		case 0:
@@ -87,7 +93,7 @@ func (f *flow) read(rng *rand.Rand) {
 	for {
 		dawdle(rng)
 		_ = c.SetReadDeadline(deadline(rng))
-		p := make([]byte, size(rng))
+		p := make([]byte, f.size(rng))
 		n, err := 0, error(nil)
 		if rng.IntN(6) == 0 {
 			n, err = c.Drain(func(b []byte) int { return copy(p, b) })
@@ -171,14 +177,22 @@ func eachSeed(t *testing.T, n uint64, pick func(uint64) scene, f func(w *world, 
 	}
 }
 
+// conversation is the most that a flow sends.
+func (w *world) conversation() int {
+	if w.a.zc != nil {
+		return 120 << 10
+	}
+	return 40 << 10
+}
+
 func deliversEveryByte(w *world, seed uint64) {
-	for _, f := range converse(w, seed, 40<<10, leaveAlone) {
+	for _, f := range converse(w, seed, w.conversation(), leaveAlone) {
 		f.requireComplete()
 	}
 }
 
 func endsAtAnyTime(w *world, seed uint64) {
-	flows := converse(w, seed, 40<<10, func(rng *rand.Rand) {
+	flows := converse(w, seed, w.conversation(), func(rng *rand.Rand) {
 		time.Sleep(time.Duration(rng.Int64N(int64(100*time.Millisecond))) >> rng.IntN(8))
 		switch rng.IntN(5) {
 		case 0:

@@ -47,6 +47,12 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 		l.Spin()
 		c.reclaim()
 		c.spinning = false
+		if c.zc != nil {
+			// The link leaves one message to us. If that is an offer, the peer is
+			// stuck behind it, even if our caller is about to give up.
+			c.drain()
+			c.respond()
+		}
 	} else {
 		c.block(w, want)
 	}
@@ -76,6 +82,9 @@ func (c *Conn) block(w *waiter, want link.Want) {
 
 func (c *Conn) wake(w *waiter) {
 	if w.want == 0 {
+		if c.zc != nil {
+			c.interruptRegistration(w)
+		}
 		return
 	}
 	w.want = 0
@@ -108,6 +117,9 @@ func (h handler) WhileIdle(f func()) {
 // catchUp takes in what the link has, for whoever is blocked.
 func (c *Conn) catchUp() {
 	c.drain()
+	if c.zc != nil {
+		c.wakeTransfers()
+	}
 	// A writer that finds no room nudges. Were it woken by the peer's Nudge, two
 	// such writers would wake each other for ever.
 	if c.writer.want&link.Room != 0 && !c.link.Arm(link.Room) {

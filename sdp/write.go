@@ -113,6 +113,9 @@ func (c *Conn) write(p []byte, remaining int) (n int, err error) {
 		}
 		return 0, c.writeError()
 	}
+	if z := c.zc; z != nil && len(p) >= z.least && !z.out.copying {
+		return c.writeDirect(p, remaining)
+	}
 	for n < len(p) {
 		b, err := c.awaitRoom(remaining - n)
 		if err != nil {

@@ -41,6 +41,9 @@ type end struct {
 	lent    []message
 	nudged  bool
 
+	regions [2]*region           // of the sending and the receiving direction
+	keys    map[link.Key]*region // in force
+
 	retired  [8][]byte
 	retirals int
 
@@ -50,7 +53,9 @@ type end struct {
 }
 
 type message struct {
-	bytes []byte
+	bytes   []byte
+	revokes bool
+	key     link.Key
 }
 
 // room is what a message of n bytes takes of Config.RingBytes.
@@ -200,6 +205,8 @@ func (e *end) arrive(m message) {
 		p.fault("a message of %d bytes found a buffer of %d", len(m.bytes), e.ring[at])
 		p.sever(syscall.ECONNRESET)
 		return
+	case m.revokes && !e.revoke(m.key):
+		return
 	}
 	e.arrived = append(e.arrived, m)
 	e.announce(link.Message)
@@ -325,7 +332,7 @@ func (e *end) Close(how link.End) {
 	e.enter("Close")
 	defer e.leave()
 	p := e.pair
-	if e.spinning || e.alarm != nil {
+	if e.spinning || e.alarm != nil || e.regions != [2]*region{} {
 		p.fault("Close while the link is in use")
 	}
 	e.flush()

@@ -7,7 +7,8 @@ import (
 )
 
 // dressed returns e with the optional interfaces that the Config names. One
-// that sleeps is like shared memory, and has no others.
+// that sleeps is like shared memory, and has no others. One that is direct is like
+// RDMA, and has all the others.
 func (e *end) dressed() link.Link {
 	switch cfg := &e.pair.cfg; {
 	case cfg.Sleeper:
@@ -15,6 +16,13 @@ func (e *end) dressed() link.Link {
 			*end
 			sleeper
 		}{e, sleeper{e}}
+	case cfg.Direct != nil:
+		return struct {
+			*end
+			remote
+			grower
+			direct
+		}{e, remote{e}, grower{e}, direct{e}}
 	case cfg.Remote && cfg.GrowTo > 0:
 		return struct {
 			*end

@@ -35,6 +35,13 @@ type Config struct {
 	// Sleeper makes it a link.Sleeper.
 	Sleeper bool
 
+	// Direct makes it a link.Direct with those abilities. Cached answers for it,
+	// and each registration takes RegisterTime, or fails if Unpinnable is set.
+	Direct       *link.Abilities
+	Cached       func([]byte) bool
+	RegisterTime time.Duration
+	Unpinnable   bool
+
 	// Delay is the longest that a message or a notification is held up.
 	Delay time.Duration
 
@@ -57,6 +64,9 @@ type Pair struct {
 	rng    *rand.Rand
 	steps  int
 	faults []error
+
+	lastKey      link.Key
+	accessErrors int
 }
 
 // New makes a link.
@@ -65,7 +75,7 @@ func New(cfg Config) *Pair {
 	cfg.RecvSize = cmp.Or(cfg.RecvSize, link.MinRoom)
 	p := &Pair{cfg: cfg, rng: rand.New(rand.NewPCG(cfg.Seed, 0))}
 	for i := range p.ends {
-		e := &end{pair: p, size: cfg.RecvSize, usable: cfg.Buffers}
+		e := &end{pair: p, size: cfg.RecvSize, usable: cfg.Buffers, keys: map[link.Key]*region{}}
 		for range cfg.Buffers {
 			e.ring = append(e.ring, cfg.RecvSize)
 		}
