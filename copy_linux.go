@@ -74,7 +74,7 @@ func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
 		defer func() { lr.N -= total }()
 	}
 	raw := rawStream(r)
-	if raw == nil {
+	if raw == nil || c.stream.ZeroCopyForced() {
 		return 0, false, nil
 	}
 	var (
@@ -115,7 +115,7 @@ func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
 // drainTo is WriteTo without the copy, on the same terms as fillFrom.
 func (c *conn) drainTo(w io.Writer) (total int64, handled bool, err error) {
 	raw := rawStream(w)
-	if raw == nil {
+	if raw == nil || c.stream.ZeroCopyForced() {
 		return 0, false, nil
 	}
 	var (

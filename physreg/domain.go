@@ -3,6 +3,7 @@ package physreg
 import (
 	"errors"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -22,7 +23,8 @@ func Totals() (pinned int64, registrations uint64) {
 
 // Domain is a protection domain: keys made in it work on its queue pairs only.
 type Domain struct {
-	pd verbs.PD
+	pd   verbs.PD
+	live sync.WaitGroup // regions and cache entries, until they are deregistered
 }
 
 // NewDomain makes a domain on an open device.
@@ -38,7 +40,10 @@ func NewDomain(device verbs.Context) (*Domain, error) {
 func (d *Domain) PD() verbs.PD { return d.pd }
 
 // Close frees the domain, once everything in it has been freed.
+// It waits for what is still being registered or deregistered in the background.
 func (d *Domain) Close() error {
+	cache.dropAll(func(e *entry) bool { return e.domain == d })
+	d.live.Wait()
 	return os.NewSyscallError("ibv_dealloc_pd", d.pd.Dealloc())
 }
 

@@ -145,11 +145,18 @@ func (c *Conn) awaitReader() {
 func (c *Conn) onOfferIgnored() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if in := &c.zc.in; in.open && !in.active && !c.ending.closed && !time.Now().Before(in.declineAt) {
-		in.ignored, in.ignoredAt = true, c.count.BytesReceived
-		c.decline()
-		c.settle()
+	in := &c.zc.in
+	if !in.open || in.active || c.ending.closed || c.ending.gone || time.Now().Before(in.declineAt) {
+		return
 	}
+	if !c.rmu.TryLock() {
+		c.awaitReader() // there is a Read, which has only not had its turn
+		return
+	}
+	c.rmu.Unlock()
+	in.ignored, in.ignoredAt = true, c.count.BytesReceived
+	c.decline()
+	c.settle()
 }
 
 func (c *Conn) receiveSrcAvail(span link.Span, inline []byte) error {

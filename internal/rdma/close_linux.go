@@ -202,6 +202,7 @@ func (l *Link) dismantle() {
 	}
 	l.mu.Unlock()
 
+	l.direct.freeWindows()
 	if l.qp != 0 {
 		l.cq.leave(l)
 		manager.mu.Lock()

@@ -54,6 +54,7 @@ func (e *Endpoint) NewLink(cfg *setup.Config) (*Link, error) {
 	}
 	l := &Link{ep: e, work: w}
 	l.spinLook = l.look
+	l.direct.start(&d.attr, cfg.ZeroCopy)
 	l.wake = make(chan struct{}, 1)
 	if err := l.build(cfg); err != nil {
 		l.dismantle()

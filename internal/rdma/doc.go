@@ -41,6 +41,7 @@
 //
 // # Trust
 //
-// A peer has no key to any buffer here. It chooses the length and the number of
-// its messages, and too much of either ends its own link only.
+// A peer has no key to any buffer here, only to the bytes of a zero-copy transfer
+// while that lasts. It chooses the length and the number of its messages, and too
+// much of either ends its own link only.
 package rdma

@@ -31,6 +31,7 @@ type Link struct {
 	rx    receiver
 	count Counters
 
+	direct directState
 	ending
 }
 
@@ -77,6 +78,9 @@ func (l *Link) complete(wc *verbs.WC) event {
 	case wc.Status != verbs.Success:
 		if kind == kindShared {
 			l.rx.srq.discard(uint32(wc.ID))
+		}
+		if kind == kindOp {
+			l.direct.failedOp.Store(wc.ID)
 		}
 		l.fail(completionError(wc.Status))
 		return 0

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -108,9 +109,11 @@ func (l *Link) Next() ([]byte, error) {
 	return a.buffer.Bytes()[:a.len:a.len], nil
 }
 
-// Revoked returns the key that the message which Next has just lent
-// invalidated, or zero.
-func (l *Link) Revoked() verbs.RKey { return l.rx.at(l.rx.lent.Load() - 1).revoked }
+// Revoked implements link.Direct.
+func (l *Link) Revoked() (link.Key, bool) {
+	key := l.rx.at(l.rx.lent.Load() - 1).revoked
+	return link.Key(key), key != 0
+}
 
 // Release implements link.Link.
 func (l *Link) Release(n int) {

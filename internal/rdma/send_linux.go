@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -88,9 +89,9 @@ func (l *Link) refuse(done uint32) {
 // Commit implements link.Link.
 func (l *Link) Commit(n int, more bool) { l.commit(n, more, verbs.OpSend, 0) }
 
-// CommitRevoking is Commit for a message that invalidates a key of the peer's.
-func (l *Link) CommitRevoking(n int, key verbs.RKey) {
-	l.commit(n, false, verbs.OpSendInvalidate, key)
+// CommitRevoking implements link.Direct.
+func (l *Link) CommitRevoking(n int, key link.Key) {
+	l.commit(n, false, verbs.OpSendInvalidate, verbs.RKey(key))
 }
 
 func (l *Link) commit(n int, more bool, op verbs.Op, key verbs.RKey) {

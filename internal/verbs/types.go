@@ -124,7 +124,12 @@ type WC struct {
 
 const (
 	wcWithInvalidate = 1 << 3
-	wcRecv           = 1 << 7
+
+	// Soft-RoCE hands over the kernel's flag for the same. To libibverbs that bit
+	// means a good IP checksum, which no reliable connection reports.
+	wcKernelWithInvalidate = 1 << 2
+
+	wcRecv = 1 << 7
 )
 
 // IsSend reports whether a receive completed with a Send. If not, an RDMA write
@@ -132,7 +137,9 @@ const (
 func (w *WC) IsSend() bool { return w.opcode == wcRecv }
 
 // Invalidated returns the key that a received message revoked, if it did.
-func (w *WC) Invalidated() (RKey, bool) { return w.rkey, w.flags&wcWithInvalidate != 0 }
+func (w *WC) Invalidated() (RKey, bool) {
+	return w.rkey, w.flags&(wcWithInvalidate|wcKernelWithInvalidate) != 0
+}
 
 // Status is the outcome of a work request.
 type Status uint32

@@ -1,0 +1,137 @@
+//go:build linux
+
+package zerocopy
+
+import (
+	"fmt"
+	"runtime/debug"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/testenv"
+)
+
+const size = 256 << 10
+
+// registrations counts those of one transfer that went uncopied.
+func (p *pair) registrations(from, to []byte) uint64 {
+	for range 20 {
+		before := sdpnet.ReadStats().Registrations
+		if p.move(scramble(from), to) >= len(from)-maxHead {
+			return sdpnet.ReadStats().Registrations - before
+		}
+	}
+	p.Fatal("copied every time")
+	return 0
+}
+
+func TestRDMACachedBufferIsRegisteredOnce(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		from, to := newBuffer(p.T, size), newBuffer(p.T, size)
+		p.moveUncopied(scramble(from), to)
+		var want uint64
+		if !p.windows {
+			want = 1 // the region that stands in for the window
+		}
+		require.Equal(p, want, p.registrations(from, to))
+
+		// On Soft-RoCE, a window gets a cached region of just its bytes.
+		from, to = from[1000:][:size/2], to[7:][:size/2]
+		require.LessOrEqual(p, p.registrations(from, to), uint64(1))
+		require.Equal(p, want, p.registrations(from, to))
+
+		from, to = make([]byte, size), make([]byte, size)
+		p.moveUncopied(from, to)
+		require.EqualValues(p, 2, p.registrations(from, to), "the heap is never cached")
+	})
+}
+
+func mapMemory(t *testing.T) []byte {
+	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = unix.Munmap(b) })
+	return b
+}
+
+// remap unmaps b and maps new pages there, in one step so that nobody else gets the address.
+func remap(t *testing.T, b []byte) {
+	_, err := unix.MmapPtr(-1, 0, unsafe.Pointer(&b[0]), uintptr(len(b)),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
+	require.NoError(t, err)
+}
+
+func TestRDMARemappedMemoryDeliversTheNewBytes(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		from, to := mapMemory(p.T), mapMemory(p.T)
+		for range 3 {
+			p.moveUncopied(scramble(from), to)
+			remap(p.T, from)
+			remap(p.T, to)
+		}
+	})
+}
+
+func TestRDMANewBufferAtAFreedAddressDeliversTheNewBytes(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		seen := map[*byte]bool{}
+		for reused := false; !reused; {
+			require.Less(p, len(seen), 100, "no address came back")
+			b, err := sdpnet.NewBuffer(2 * size)
+			require.NoError(p, err)
+			mem := b.Bytes()
+			p.moveUncopied(scramble(mem[:size]), mem[size:])
+			reused, seen[&mem[0]] = seen[&mem[0]], true
+			b.Free()
+		}
+	})
+}
+
+// The runtime gives freed pages back to the kernel, and uses their addresses again.
+func TestRDMAScavengedHeapDeliversTheNewBytes(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		for range 3 {
+			p.moveUncopied(scramble(make([]byte, size)), make([]byte, size))
+			debug.FreeOSMemory()
+		}
+	})
+}
+
+// A variable that would be on the stack, which moves, must go to the heap.
+func TestRDMALocalArrays(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		var from, to [64 << 10]byte
+		p.moveUncopied(scramble(from[:]), to[:])
+	})
+}
+
+// Whether or not the kernel pins it, the bytes arrive.
+func TestRDMAReadOnlyMemory(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		from := scramble(mapMemory(p.T))
+		require.NoError(p, unix.Mprotect(from, unix.PROT_READ))
+		p.Log("not copied:", p.move(from, make([]byte, size)))
+	})
+}
+
+func TestRDMANothingStaysPinned(t *testing.T) {
+	inEveryMode(t, func(p *pair) {
+		b, err := sdpnet.NewBuffer(size)
+		require.NoError(p, err)
+		p.moveUncopied(scramble(b.Bytes()), make([]byte, size))
+		b.Free()
+		kept := newBuffer(p.T, 2*size)
+		p.moveUncopied(scramble(kept[:size]), kept[size:])
+		p.a.Close()
+		p.b.Close()
+		testenv.Eventually(p, func() error {
+			if n := sdpnet.ReadStats().PinnedBytes; n != 0 {
+				return fmt.Errorf("%d bytes are pinned", n)
+			}
+			return nil
+		})
+	})
+}
