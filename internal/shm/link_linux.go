@@ -85,6 +85,10 @@ func (l *Link) notify() {
 	// each message. Whoever is still waiting arms again after this.
 	if l.awaited.Swap(nil) == nil {
 		l.disarm()
+		// If l has closed since the caller found it, that arm was its successor's.
+		if next := l.slot.link.Load(); next != l && next != nil {
+			next.notify()
+		}
 	}
 	if h, ok := l.handler.Load().(link.Handler); ok {
 		h.Notify()
