@@ -2,6 +2,7 @@ package shm
 
 import (
 	"fmt"
+	"math/bits"
 	"os"
 	"sync/atomic"
 	"unsafe"
@@ -54,9 +55,20 @@ func checkSegment(fd int) error {
 	return nil
 }
 
+// maxMapped keeps segments from using up a 32-bit address space, where the next
+// growth of the heap would end the program. There it is about 1 GiB.
+const maxMapped = 32 << (bits.UintSize / 64 * 20)
+
+var mapped atomic.Int32
+
 func mapSegment(fd int) (*segment, error) {
+	if mapped.Add(1) > maxMapped {
+		mapped.Add(-1)
+		return nil, os.NewSyscallError("mmap", unix.ENOMEM)
+	}
 	p, err := unix.MmapPtr(fd, 0, nil, uintptr(segmentSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
+		mapped.Add(-1)
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	// The mapping is sparse. Huge pages or a core dump would fill it.
@@ -66,7 +78,10 @@ func mapSegment(fd int) (*segment, error) {
 	return s, nil
 }
 
-func (s *segment) unmap() { _ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(segmentSize)) }
+func (s *segment) unmap() {
+	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(segmentSize))
+	mapped.Add(-1)
+}
 
 func bytesOf[T any](p *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p)) }
 

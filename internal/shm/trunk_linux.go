@@ -265,16 +265,26 @@ func (t *Trunk) tidy() {
 		for _, b := range blocks {
 			b[0].seg.unmap()
 		}
-		t.sock.file.Close()
-		t.bell.file.Close()
 		if t.side == listener {
-			quota.give(t.user, len(blocks))
+			quota.give(t.user, len(blocks)-1)
 		}
+		go t.closeSockets()
 	case t.retired.Load():
 		_ = unix.Shutdown(t.sock.fd, unix.SHUT_RDWR) // run sees that
 	case t.side == dialer:
 		t.janitor.emptyTicks = 0
 		t.wakeJanitor()
+	}
+}
+
+// closeSockets can block for as long as the peer likes: it closes the descriptors
+// that lie unread in them too, and one may linger. So it runs by itself, and holds
+// the trunk's last share of the quota.
+func (t *Trunk) closeSockets() {
+	t.sock.file.Close()
+	t.bell.file.Close()
+	if t.side == listener {
+		quota.give(t.user, 1)
 	}
 }
 

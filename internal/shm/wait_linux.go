@@ -142,10 +142,23 @@ func (l *Link) Sleep() {
 		b.broken = b.file.SetReadDeadline(time.Time{}) != nil || !os.IsTimeout(err)
 	}
 	if b.sleeps++; b.sleeps%ringsPerDrain == 0 {
-		var rings [2 * ringsPerDrain]byte
-		_, _, _ = unix.Recvfrom(b.fd, rings[:], unix.MSG_DONTWAIT)
+		b.drain()
 	}
 	b.holder.Store(nil)
+}
+
+// drain reads the rings, unless a descriptor came with them. Dropping that could
+// block the caller's Read past any deadline, so the bell is given up instead.
+func (b *bell) drain() {
+	var rings [2 * ringsPerDrain]byte
+	n, _, flags, _, err := unix.Recvmsg(b.fd, rings[:], nil, unix.MSG_DONTWAIT|unix.MSG_PEEK)
+	switch {
+	case err != nil:
+	case flags&unix.MSG_CTRUNC != 0:
+		b.broken = true
+	default:
+		_, _, _ = unix.Recvfrom(b.fd, rings[:n], unix.MSG_DONTWAIT)
+	}
 }
 
 func (b *bell) rung(uintptr) bool {
