@@ -34,8 +34,10 @@ type merger struct {
 
 	mu          sync.Mutex
 	arrived     sync.Cond // for Accept
-	wanted      sync.Cond // for acceptPlain
-	closed      bool
+	wanted      sync.Cond // for acceptPlain, and after it for close
+	closing     bool      // nothing more is taken in
+	closed      bool      // nothing more is handed out
+	plainsTurn  bool      // a fast connection was accepted since the kernel was last asked
 	queue       []accepted
 	head        int
 	reserved    int // places of fast connections, in the queue or on their way
@@ -152,10 +154,10 @@ func (m *merger) next() accepted {
 			m.head++
 			if a.fast.Stream != nil {
 				m.reserved--
+				m.plainsTurn = true // even if fast clients never let us wait
 			} else {
 				m.plainQueued--
 			}
-			// Plain clients get their turn even if fast ones never let us wait.
 			m.wanted.Signal()
 			return a
 		}
@@ -184,6 +186,8 @@ func (m *merger) applyDeadline() {
 	left := time.Until(m.deadline)
 	if m.expired = !m.deadline.IsZero() && left <= 0; m.expired {
 		m.arrived.Broadcast()
+		m.wanted.Signal()
+		_ = m.plain.SetDeadline(m.deadline) // calls off acceptPlain, which clears it
 	} else if !m.deadline.IsZero() {
 		m.timer = time.AfterFunc(left, func() {
 			m.mu.Lock()
@@ -201,6 +205,21 @@ func (m *merger) close() error {
 		m.mu.Unlock()
 		return net.ErrClosed
 	}
+	m.closing = true
+	m.wanted.Signal()
+	m.mu.Unlock()
+
+	// This waits for acceptPlain, which is stuck if a File's user has made the
+	// socket blocking. The poller needs mu meanwhile.
+	err := m.plain.Close()
+	<-m.plainDone
+
+	m.mu.Lock()
+	// What was taken from the kernel for an Accept goes to it, as no process that
+	// shares the socket can have it now.
+	for m.plainQueued > 0 && m.waiting > 0 && !m.expired {
+		m.wanted.Wait()
+	}
 	m.closed = true
 	queue := m.queue[m.head:]
 	m.queue, m.head, m.deadline = nil, 0, time.Time{}
@@ -208,15 +227,12 @@ func (m *merger) close() error {
 	if m.retry != nil {
 		m.retry.Stop()
 	}
-	err := m.plain.Close()
 	m.arrived.Broadcast()
-	m.wanted.Signal()
 	m.mu.Unlock()
 
 	for _, l := range m.fast {
 		l.Close()
 	}
-	<-m.plainDone
 	var resets sync.WaitGroup
 	for _, a := range queue {
 		if a.fast.RDMA {
@@ -249,7 +265,7 @@ func (b *backlog) Admit() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	switch {
-	case b.closed:
+	case b.closing:
 		return setup.RefusedClosed
 	case b.reserved >= b.config.Backlog:
 		return setup.RefusedBacklog

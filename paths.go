@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
@@ -108,16 +109,18 @@ func (m *merger) acceptPlain() {
 		if err == nil && m.intercept(c) {
 			continue
 		}
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			_ = m.plain.SetDeadline(time.Time{}) // fails only once closed
+			continue
+		}
 		m.mu.Lock()
-		closed, heard := m.closed, m.waiting > m.queued()
-		if !closed && (err == nil || heard) {
+		closing, heard := m.closing, m.waiting > m.queued()
+		if err == nil || heard && !closing {
 			m.plainQueued++
 			m.push(accepted{plain: c, err: err})
 		}
 		m.mu.Unlock()
-		if closed {
-			accepted{plain: c}.reset()
-		} else if err != nil && !heard {
+		if err != nil && !heard && !closing {
 			time.Sleep(10 * time.Millisecond) // out of descriptors, most likely
 		}
 	}
@@ -127,10 +130,12 @@ func (m *merger) acceptPlain() {
 func (m *merger) awaitDemand() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for asked := false; !m.closed; asked = true {
+	for !m.closing {
 		// A handshake that runs over the socket must not wait for Accept.
 		handshakes := len(m.proofs) > 0 || m.claim != nil
-		if !m.Fallback || handshakes && m.plainQueued < defaultBacklog || m.plainQueued == 0 && (asked || m.waiting > 0) {
+		asked := !m.expired && m.plainQueued == 0 && (m.plainsTurn || m.waiting > 0)
+		if !m.Fallback || handshakes && m.plainQueued < defaultBacklog || asked {
+			m.plainsTurn = false
 			return true
 		}
 		m.wanted.Wait()
