@@ -43,6 +43,7 @@ type trunk struct {
 	*shm.Trunk
 	source     netip.Addr
 	sharedPort bool
+	abandoned  bool // err is about the dial that made it, not about the listener
 
 	ready   chan struct{} // closed once the fields above, or err, are set
 	err     error
@@ -80,21 +81,9 @@ func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.
 		return nil, err
 	}
 	key := trunkKey{dest, owner.Inode}
-	tt.mu.Lock()
-	t := tt.all[key]
-	if t == nil || t.Trunk != nil && t.Retired() {
-		t = &trunk{source: source, ready: make(chan struct{})}
-		tt.all[key] = t
-		tt.mu.Unlock()
-		tt.connect(ctx, t, key, owner, patience)
-	} else {
-		tt.mu.Unlock()
-		if err := t.await(ctx, patience); err != nil {
-			return nil, err
-		}
-	}
-	if t.err != nil {
-		return nil, t.err
+	t, err := tt.share(ctx, key, source, owner, patience)
+	if err != nil {
+		return nil, err
 	}
 	tt.mu.Lock()
 	defer tt.mu.Unlock()
@@ -105,6 +94,34 @@ func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.
 	return t, nil
 }
 
+// share returns the trunk of key, which it makes unless another dial has begun to.
+// If that dial runs out of time or is cancelled, this one goes on in its place.
+func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr, owner route.Listener, patience time.Duration) (*trunk, error) {
+	for until := time.Now().Add(patience); ; {
+		tt.mu.Lock()
+		t := tt.all[key]
+		if t == nil || t.Trunk != nil && t.Retired() {
+			t = &trunk{source: source, ready: make(chan struct{})}
+			tt.all[key] = t
+			tt.mu.Unlock()
+			tt.connect(ctx, t, key, owner, patience)
+			return t, t.err
+		}
+		tt.mu.Unlock()
+		if err := t.await(ctx, patience); err != nil {
+			return nil, err
+		}
+		if !t.abandoned {
+			return t, t.err
+		}
+		if patience > 0 {
+			if patience = time.Until(until); patience <= 0 {
+				return nil, unix.ETIMEDOUT
+			}
+		}
+	}
+}
+
 // await waits for another dial to finish making t.
 func (t *trunk) await(ctx context.Context, patience time.Duration) error {
 	var timeout <-chan time.Time
@@ -113,9 +130,6 @@ func (t *trunk) await(ctx context.Context, patience time.Duration) error {
 	}
 	select {
 	case <-t.ready:
-		if errors.Is(t.err, context.Canceled) || errors.Is(t.err, context.DeadlineExceeded) {
-			return shm.ErrRetired // that was the other dial's context: try again
-		}
 		return nil
 	case <-timeout:
 		return unix.ETIMEDOUT
@@ -131,6 +145,7 @@ func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner
 	if err == nil {
 		made, t.sharedPort, err = shm.Connect(ctx, fd, shm.Route{Source: t.source, Destination: key.remote.Addr()}, patience)
 	}
+	t.abandoned = err != nil && (ctx.Err() != nil || patience > 0 && errors.Is(err, unix.ETIMEDOUT))
 	tt.mu.Lock()
 	t.Trunk, t.err = made, err
 	tt.mu.Unlock()

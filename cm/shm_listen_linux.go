@@ -102,6 +102,7 @@ type shmListener struct {
 	*shmServer
 	addr   netip.AddrPort
 	v6only bool
+	netns  namespace
 	ports  *portPool
 	file   *os.File // the rendezvous socket
 	done   chan struct{}
@@ -147,6 +148,11 @@ func (l *shmListener) bind(tcp int) error {
 	if err != nil {
 		return os.NewSyscallError("socket", err)
 	}
+	if !sameNamespace(tcp, fd) {
+		unix.Close(fd)
+		return errForeignSocket
+	}
+	l.netns, _ = threadNamespace()
 	name := rendezvousName(uint32(st.Ino))
 	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err == nil {
 		err = unix.Listen(fd, unix.SOMAXCONN)
@@ -164,6 +170,20 @@ func (l *shmListener) bind(tcp int) error {
 	}
 	l.file = os.NewFile(uintptr(fd), name)
 	return nil
+}
+
+var errForeignSocket = &setup.Unavailable{
+	Cause:  "the listening socket belongs to another network namespace",
+	Remedy: "run the server in that namespace",
+}
+
+// sameNamespace reports whether two sockets are in one network namespace. A
+// rendezvous in another would let in processes that TCP keeps out. Before Linux
+// 5.14 there is no telling, and the answer is yes.
+func sameNamespace(a, b int) bool {
+	cookieA, errA := unix.GetsockoptUint64(a, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	cookieB, errB := unix.GetsockoptUint64(b, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	return errA != nil || errB != nil || cookieA == cookieB
 }
 
 func (l *shmListener) run() {
@@ -205,12 +225,22 @@ func (l *shmListener) admitRoute(r shm.Route) (shm.Acceptor, setup.Refusal) {
 	bound, dst := l.addr.Addr(), r.Destination
 	served := dst == bound
 	if bound.IsUnspecified() {
-		served = (dst.Is4() == bound.Is4() || dst.Is4() && !l.v6only) && isLocal(dst)
+		served = dst.Is4() == bound.Is4() || dst.Is4() && !l.v6only
 	}
-	if !served || dst.IsUnspecified() || r.Source.IsUnspecified() || r.Source.Is4() != dst.Is4() || !isLocal(r.Source) {
+	if !served || r.Source.Is4() != dst.Is4() || !l.isLocal(dst) || !l.isLocal(r.Source) {
 		return nil, setup.RefusedAddress
 	}
 	return &tcpAcceptor{l, r}, 0
+}
+
+// isLocal reports whether a is an address of the listener's namespace. If the
+// listener was made on a thread in another one, we cannot ask about its routes.
+func (l *shmListener) isLocal(a netip.Addr) bool {
+	if a.IsLoopback() {
+		return true
+	}
+	here, _ := threadNamespace()
+	return here == l.netns && !a.IsUnspecified() && isLocal(a)
 }
 
 // tcpAcceptor gives the connections of one trunk their TCP addresses.

@@ -1,0 +1,43 @@
+package cm
+
+import (
+	"net"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func TestPortPoolGivesEachPortOnce(t *testing.T) {
+	const own = 8080
+	p := newPortPool(own)
+	seen := map[uint16]bool{}
+	var last uint16
+	for p.spare > 0 {
+		port, ok := p.take()
+		if n := int(port); !ok || seen[port] || n == own || n < firstPort || n >= p.low && n <= p.high {
+			t.Fatalf("after %d ports, take gave %d, %v", len(seen), port, ok)
+		}
+		seen[port], last = true, port
+	}
+	if len(seen) == 0 {
+		t.Skip("the ephemeral range leaves no port")
+	}
+	p.give(last)
+	again, ok := p.take()
+	require.True(t, ok)
+	require.Equal(t, last, again)
+}
+
+func TestPortPoolHoldsRealPortsWhenItRunsOut(t *testing.T) {
+	p := newPortPool(8080)
+	p.spare = 0
+	port, ok := p.take()
+	require.True(t, ok)
+	_, err := net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(int(port)))
+	require.ErrorIs(t, err, unix.EADDRINUSE)
+	p.give(port)
+	require.Empty(t, p.bound)
+	require.Zero(t, p.spare)
+}

@@ -1,0 +1,220 @@
+package cm
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/shm"
+)
+
+var shmConfig = &setup.Config{Log: slog.New(slog.DiscardHandler)}
+
+// chanQueue admits everyone.
+type chanQueue chan Conn
+
+func (chanQueue) Admit() error                              { return nil }
+func (q chanQueue) Deliver(c Conn)                          { q <- c }
+func (chanQueue) Withdraw()                                 {}
+func (chanQueue) Expect(netip.AddrPort, []byte) func() bool { return nil }
+
+func listenLoopback(t *testing.T) (syscall.RawConn, netip.AddrPort) {
+	l, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	t.Cleanup(func() { l.Close() })
+	raw, err := l.SyscallConn()
+	require.NoError(t, err)
+	a := l.Addr().(*net.TCPAddr).AddrPort()
+	return raw, netip.AddrPortFrom(a.Addr().Unmap(), a.Port())
+}
+
+// inNewNamespace runs f on a thread that has a network namespace of its own.
+func inNewNamespace(t *testing.T, f func()) {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread() // the thread ends with this goroutine
+		err := unix.Unshare(unix.CLONE_NEWNET)
+		if err == nil {
+			f()
+		}
+		done <- err
+	}()
+	if err := <-done; err != nil {
+		t.Skip("cannot create a network namespace:", err)
+	}
+}
+
+func TestAdmitRoute(t *testing.T) {
+	here, _ := threadNamespace()
+	for _, c := range []struct {
+		bound               string
+		v6only              bool
+		source, destination string
+		want                bool
+	}{
+		{"127.0.0.1", false, "127.0.0.1", "127.0.0.1", true},
+		{"127.0.0.1", false, "127.0.0.9", "127.0.0.1", true},
+		{"127.0.0.1", false, "127.0.0.1", "127.0.0.2", false},
+		{"127.0.0.1", false, "203.0.113.9", "127.0.0.1", false},
+		{"127.0.0.1", false, "0.0.0.0", "127.0.0.1", false},
+		{"127.0.0.1", false, "::1", "127.0.0.1", false},
+		{"0.0.0.0", false, "127.0.0.1", "127.0.0.2", true},
+		{"0.0.0.0", false, "127.0.0.1", "0.0.0.0", false},
+		{"0.0.0.0", false, "127.0.0.1", "203.0.113.9", false},
+		{"0.0.0.0", false, "::1", "::1", false},
+		{"::", false, "127.0.0.1", "127.0.0.1", true},
+		{"::", true, "127.0.0.1", "127.0.0.1", false},
+		{"::", true, "::1", "::1", true},
+		{"::", true, "::", "::1", false},
+		{"203.0.113.9", false, "127.0.0.1", "203.0.113.9", false}, // IP_FREEBIND
+	} {
+		l := &shmListener{addr: netip.AddrPortFrom(netip.MustParseAddr(c.bound), 80), v6only: c.v6only, netns: here}
+		_, refusal := l.admitRoute(shm.Route{Source: netip.MustParseAddr(c.source), Destination: netip.MustParseAddr(c.destination)})
+		require.Equal(t, c.want, refusal == 0, "%+v", c)
+	}
+}
+
+func TestListenerOfAnotherNamespaceTakesNoAddressOfOurs(t *testing.T) {
+	addrs, err := net.InterfaceAddrs()
+	require.NoError(t, err)
+	here, _ := threadNamespace()
+	for _, a := range addrs {
+		if ip := netip.MustParsePrefix(a.String()).Addr(); ip.IsGlobalUnicast() {
+			require.True(t, (&shmListener{netns: here}).isLocal(ip))
+			require.False(t, (&shmListener{netns: namespace{1}}).isLocal(ip))
+			return
+		}
+	}
+	t.Skip("the host has only loopback addresses")
+}
+
+func TestSocketOfAnotherNamespaceGetsNoRendezvous(t *testing.T) {
+	raw, _ := listenLoopback(t)
+	var err error
+	require.NoError(t, raw.Control(func(fd uintptr) { _, err = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE) }))
+	if err != nil {
+		t.Skip("the kernel has no SO_NETNS_COOKIE")
+	}
+	inNewNamespace(t, func() { _, err = ListenSHM(raw, shmConfig, make(chanQueue)) })
+	require.ErrorIs(t, err, errForeignSocket)
+}
+
+func trunksTo(remote netip.AddrPort) (n int) {
+	trunks.mu.Lock()
+	defer trunks.mu.Unlock()
+	for key := range trunks.all {
+		if key.remote == remote {
+			n++
+		}
+	}
+	return n
+}
+
+func TestDialsShareOneTrunkWhichIsThenForgotten(t *testing.T) {
+	const dials = 20
+	raw, addr := listenLoopback(t)
+	q := make(chanQueue, dials)
+	l, err := ListenSHM(raw, shmConfig, q)
+	require.NoError(t, err)
+	defer l.Close()
+	var wg sync.WaitGroup
+	var conns [dials]Conn
+	var errs [dials]error
+	for i := range dials {
+		wg.Go(func() { conns[i], errs[i] = DialSHM(t.Context(), netip.AddrPort{}, addr, shmConfig) })
+	}
+	wg.Wait()
+	require.NoError(t, errors.Join(errs[:]...))
+	server := l.(*shmListener)
+	require.Eventually(t, func() bool {
+		server.mu.Lock()
+		defer server.mu.Unlock()
+		return len(server.trunks) == 1
+	}, time.Minute, time.Millisecond)
+
+	require.NoError(t, l.Close())
+	for _, c := range conns {
+		c.Stream.Abort()
+		(<-q).Stream.Abort()
+	}
+	require.Eventually(t, func() bool { return trunksTo(addr) == 0 }, time.Minute, time.Millisecond)
+	require.Equal(t, newPortPool(addr.Port()).spare, server.ports.spare)
+}
+
+func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
+	raw, addr := listenLoopback(t)
+	q := make(chanQueue, 1)
+	l := &shmListener{shmServer: newSHMServer(shmConfig, q), done: make(chan struct{})}
+	l.admit = l.admitRoute
+	var err error
+	require.NoError(t, raw.Control(func(fd uintptr) { err = l.bind(int(fd)) }))
+	require.NoError(t, err)
+
+	// The listener does not answer until the hasty dial has given up.
+	hasty := make(chan error, 1)
+	go func() {
+		cfg := &setup.Config{Log: shmConfig.Log, Fallback: true, HandshakeTimeout: 100 * time.Millisecond}
+		_, err := DialSHM(context.Background(), netip.AddrPort{}, addr, cfg)
+		hasty <- err
+		l.run()
+	}()
+	defer l.Close()
+	for trunksTo(addr) == 0 && len(hasty) == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	c, err := DialSHM(t.Context(), netip.AddrPort{}, addr, shmConfig)
+	require.NoError(t, err)
+	require.ErrorIs(t, <-hasty, unix.ETIMEDOUT)
+	c.Stream.Abort()
+	(<-q).Stream.Abort()
+}
+
+func TestUnixSocketIsUpgradedOnlyWithBothMarks(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "s")
+	plain, err := net.Listen("unix", path)
+	require.NoError(t, err)
+	_, c, err := DialUnix(t.Context(), new(net.Dialer), path, shmConfig)
+	require.ErrorIs(t, err, errPlainUnix)
+	c.Close()
+	s, err := plain.Accept()
+	require.NoError(t, err)
+	sent, err := io.ReadAll(s)
+	require.NoError(t, err)
+	require.Empty(t, sent)
+	s.Close()
+	plain.Close()
+
+	q := make(chanQueue, 1)
+	l, err := ListenUnix(t.Context(), new(net.ListenConfig), path, shmConfig, q)
+	require.NoError(t, err)
+	defer l.Close()
+	claims := make(chan bool, 2)
+	go func() {
+		for c, err := l.AcceptUnix(); err == nil; c, err = l.AcceptUnix() {
+			claims <- l.Claim(c)
+			c.Close()
+		}
+	}()
+	unmarked, err := net.Dial("unix", path)
+	require.NoError(t, err)
+	defer unmarked.Close()
+	require.False(t, <-claims)
+	fast, _, err := DialUnix(t.Context(), new(net.Dialer), path, shmConfig)
+	require.NoError(t, err)
+	require.True(t, <-claims)
+	fast.Stream.Abort()
+	(<-q).Stream.Abort()
+}
