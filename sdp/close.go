@@ -40,6 +40,12 @@ func (c *Conn) linkEnded(err error) {
 	if errors.Is(err, io.EOF) && c.zc.offered() {
 		err = syscall.ECONNRESET // the offer's bytes are lost
 	}
+	if w, ok := c.link.(link.Witness); ok && errors.Is(err, io.EOF) {
+		if read, died := w.PeerMark(); died && read < c.count.BytesSent {
+			c.fail(syscall.ECONNRESET) // as TCP does, so that the loss shows
+			return
+		}
+	}
 	clean := errors.Is(err, io.EOF) || e.eof && errors.Is(err, syscall.ECONNRESET)
 	if clean {
 		e.eof, e.grace = true, true
@@ -81,7 +87,7 @@ func (c *Conn) releaseEarly() {
 
 func (c *Conn) takeLink() link.Link {
 	l := c.link
-	c.link, c.sleeper = released{}, nil
+	c.link, c.sleeper, c.in.mark = released{}, nil, nil
 	c.out.open = nil
 	return l
 }

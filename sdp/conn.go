@@ -50,6 +50,9 @@ type Conn struct {
 func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
 	c := &Conn{link: l, win: newWindow(ours.Buffers, theirs.Buffers)}
 	c.sleeper, _ = l.(link.Sleeper)
+	if w, ok := l.(link.Witness); ok {
+		c.in.mark = w.ReadMark()
+	}
 	c.reader.cond.L, c.writer.cond.L = &c.mu, &c.mu
 	c.in.limit = defaultReadBuffer
 	c.out.maxPayload = int(min(theirs.RecvSize, maxMessage)) - headerLen

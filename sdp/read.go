@@ -19,6 +19,8 @@ type inbound struct {
 	overBudget bool   // the connection may be among budgetWaiters
 	readAtTick uint64 // BytesReceived when the ticker was started
 
+	mark *uint64 // see link.Witness
+
 	confirming, confirmed bool
 
 	// net/http parks a one-byte Read beside each request and cancels it with a
@@ -68,7 +70,10 @@ func (c *Conn) read(p []byte) (int, error) {
 			c.in.draining = false
 		}
 		c.consume(k)
-		if n += k; n == len(p) {
+		for n += k; k > 0 && n < len(p) && !c.in.unread(); n += k {
+			k = c.readShort(p[n:])
+		}
+		if n == len(p) {
 			return n, nil
 		}
 		if b = c.peek(); b == nil {
@@ -184,10 +189,18 @@ func (c *Conn) peek() []byte {
 	return nil
 }
 
-// consume drops n of the bytes that peek returned.
-func (c *Conn) consume(n int) {
+// tally counts n bytes as read by the application.
+func (c *Conn) tally(n int) {
 	c.count.BytesReceived += uint64(n)
 	c.in.abandoned = c.in.abandoned && n == 0
+	if c.in.mark != nil {
+		*c.in.mark = c.count.BytesReceived
+	}
+}
+
+// consume drops n of the bytes that peek returned.
+func (c *Conn) consume(n int) {
+	c.tally(n)
 	if c.in.spill.size > 0 {
 		c.in.spill.consume(n)
 		if !c.in.held.empty() {

@@ -27,7 +27,11 @@ func (c *Conn) pull() bool {
 	if c.ending.gone {
 		return false
 	}
-	m, err := c.link.Next()
+	return c.pulled(c.link.Next())
+}
+
+// pulled takes in what Next returned.
+func (c *Conn) pulled(m []byte, err error) bool {
 	if m == nil {
 		if err != nil {
 			c.linkEnded(err)

@@ -12,10 +12,11 @@ import (
 // waiter is the one goroutine that may be blocked in a direction, and that
 // direction's deadline.
 type waiter struct {
-	cond   sync.Cond
-	want   link.Want // nonzero while blocked
-	asleep bool      // blocked in the link's Sleep, not on cond
-	spunAt uint64    // activity() at the last spin
+	cond    sync.Cond
+	want    link.Want // nonzero while blocked
+	waiting bool      // inside wait, blocked or not
+	asleep  bool      // blocked in the link's Sleep, not on cond
+	spunAt  uint64    // activity() at the last spin
 
 	expired  bool
 	deadline time.Time
@@ -40,6 +41,7 @@ func (c *Conn) interrupted(w *waiter) error {
 // message that moves.
 func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	l := c.link
+	w.waiting = true
 	if spin && !c.spinning && w.spunAt != c.activity() && l.PrepareSpin(want) {
 		w.spunAt = c.activity()
 		c.spinning = true
@@ -56,6 +58,7 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	} else {
 		c.block(w, want)
 	}
+	w.waiting = false
 	if c.ending.gone {
 		c.releaseEarly()
 	}

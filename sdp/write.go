@@ -40,8 +40,16 @@ var errGrace = errors.New("sdp: write to a closed peer")
 // Write is net.Conn's. It returns once the bytes hold credit at the peer.
 func (c *Conn) Write(p []byte) (int, error) {
 	raceRelease()
-	c.wmu.Lock()
 	c.mu.Lock()
+	if c.writeShort(p) {
+		c.mu.Unlock()
+		return len(p), nil
+	}
+	if !c.wmu.TryLock() {
+		c.mu.Unlock()
+		c.wmu.Lock()
+		c.mu.Lock()
+	}
 	n, err := c.write(p, len(p))
 	if err != nil {
 		n, err = c.writeFailed(n, len(p), err)

@@ -150,6 +150,16 @@ type Sleeper interface {
 	Wake()
 }
 
+// Witness is a link that can tell how much a peer had read when it died.
+type Witness interface {
+	// ReadMark is where the engine keeps its count of bytes read, until Close.
+	ReadMark() *uint64
+
+	// PeerMark, once Next has returned io.EOF, reports whether the peer went
+	// without closing the link, and its count if so.
+	PeerMark() (read uint64, died bool)
+}
+
 // Grower is a link whose receive buffers start small.
 type Grower interface {
 	// Grow asks for buffers of size bytes, and returns the size that it will

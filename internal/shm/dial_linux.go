@@ -204,4 +204,5 @@ func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Dur
 var (
 	_ link.Link    = (*Link)(nil)
 	_ link.Sleeper = (*Link)(nil)
+	_ link.Witness = (*Link)(nil)
 )

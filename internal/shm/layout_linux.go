@@ -88,7 +88,9 @@ type status struct {
 // progress is the line that its owner writes with every message, so it is rarely read.
 type progress struct {
 	released atomic.Uint32 // messages that the owner has finished with
-	_        [lineSize - 4]byte
+	_        uint32
+	read     uint64 // bytes that its program has read; the peer looks only after its death
+	_        [lineSize - 16]byte
 }
 
 // Bits of status.armed.

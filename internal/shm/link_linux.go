@@ -241,6 +241,14 @@ func (l *Link) endError() error {
 	return syscall.ECONNRESET
 }
 
+// ReadMark implements link.Witness.
+func (l *Link) ReadMark() *uint64 { return &l.slot.control().progress[l.trunk.side].read }
+
+// PeerMark implements link.Witness.
+func (l *Link) PeerMark() (read uint64, died bool) {
+	return l.slot.control().progress[l.trunk.side.other()].read, l.theirs.ended.Load() == 0
+}
+
 // Release implements link.Link.
 func (l *Link) Release(n int) {
 	l.freed += uint32(n)

@@ -26,14 +26,14 @@ func TestLayoutVersion1(t *testing.T) {
 	var c control
 	assert.Equal(t, map[string]uintptr{
 		"segment": 35717120, "second side": 4224, "news": 4, "ready": 128,
-		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "phase": 16, "progress": 128,
+		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "phase": 16, "progress": 128, "read": 8,
 		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 2162688,
 	}, map[string]uintptr{
 		"segment": unsafe.Sizeof(*s), "second side": unsafe.Sizeof(trunkSide{}),
 		"news": unsafe.Offsetof(trunkSide{}.news), "ready": unsafe.Offsetof(trunkSide{}.ready),
 		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
 		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
-		"phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress),
+		"phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.read),
 		"cells": unsafe.Offsetof(s.cells), "cell": unsafe.Sizeof(cell{}),
 		"where": unsafe.Offsetof(cell{}.where), "inline": unsafe.Offsetof(cell{}.inline), "bulk": unsafe.Offsetof(s.bulk),
 	})
@@ -193,6 +193,20 @@ func TestTrunkOutlivesItsListener(t *testing.T) {
 	require.Equal(t, "still here", string(got))
 	require.NoError(t, s.Close())
 	awaitFreed(t, r.dialer, r.listener)
+}
+
+func TestDeathIsAResetOnlyWithBytesUnread(t *testing.T) {
+	for read, want := range map[int]error{3: unix.ECONNRESET, 4: io.EOF} {
+		r := newRig(t, 0)
+		c, s := r.streams(t)
+		_, err := c.Write([]byte("data"))
+		require.NoError(t, err)
+		_, err = io.ReadFull(s, make([]byte, read))
+		require.NoError(t, err)
+		require.NoError(t, unix.Shutdown(r.listener.sock.fd, unix.SHUT_RDWR))
+		_, err = c.Read(make([]byte, 1))
+		require.ErrorIs(t, err, want)
+	}
 }
 
 func awaitFreed(t testing.TB, trunks ...*Trunk) {

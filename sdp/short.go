@@ -1,0 +1,61 @@
+package sdp
+
+// Small messages cost more in calls and locks than in copying, so the plain
+// cases of Write and Read have short forms. Each does nothing unless it can do
+// all that the general form would.
+
+// writeShort sends p as one message if nothing stands in the way. It needs only
+// mu: a call that holds wmu leaves mu only to wait or to fill an open message.
+func (c *Conn) writeShort(p []byte) bool {
+	o, w, e := &c.out, &c.writer, &c.ending
+	if len(p) == 0 || len(p) >= unlockedCopy || len(p) > o.maxPayload || c.win.credits() < dataCredits ||
+		w.waiting || w.expired || o.open != nil || o.coalesce || c.zc != nil || e.closed || e.gone || e.writeShut {
+		return false
+	}
+	n := headerLen + len(p)
+	b := c.link.Reserve(n)
+	if len(b) < n {
+		return false
+	}
+	copy(b[headerLen:], p)
+	c.commit(b, midData, n, false)
+	c.count.BytesSent += uint64(len(p))
+	c.respond()
+	return true
+}
+
+// readBatch is the most messages that readShort takes between credit updates.
+const readBatch = 16
+
+// readShort copies out small Data messages that have arrived, and releases them
+// together. Nothing may be held or spilled.
+func (c *Conn) readShort(p []byte) (n int) {
+	if e := &c.ending; c.zc != nil || e.eof || e.gone || e.readShut {
+		return 0
+	}
+	var (
+		m     []byte
+		h     header
+		err   error
+		taken int
+	)
+	for ; taken < readBatch && n < len(p); taken++ {
+		if m, err = c.link.Next(); len(m) <= headerLen || len(m) > min(headerLen+len(p)-n, unlockedCopy) {
+			break
+		}
+		// A header that accept refuses changes nothing, so pulled will refuse it too.
+		if h = parseHeader(m); h.mid != midData || int(h.length) != len(m) || c.win.accept(h) != nil {
+			break
+		}
+		n += copy(p[n:], m[headerLen:])
+		m = nil
+	}
+	if taken > 0 {
+		c.link.Release(taken)
+		c.count.MessagesReceived += uint64(taken)
+		c.tally(n)
+	}
+	c.pulled(m, err)
+	c.respond()
+	return n
+}
