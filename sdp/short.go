@@ -5,11 +5,12 @@ package sdp
 // all that the general form would.
 
 // writeShort sends p as one message if nothing stands in the way. It needs only
-// mu: a call that holds wmu leaves mu only to wait or to fill an open message.
+// mu: a call that holds wmu leaves mu only to wait, to fill an open message,
+// or for zero copy.
 func (c *Conn) writeShort(p []byte) bool {
 	o, w, e := &c.out, &c.writer, &c.ending
 	if len(p) == 0 || len(p) >= unlockedCopy || len(p) > o.maxPayload || c.win.credits() < dataCredits ||
-		w.waiting || w.expired || o.open != nil || o.coalesce || c.zc != nil || e.closed || e.gone || e.writeShut {
+		w.waiting || w.expired || o.open != nil || o.coalesce || c.zc.involved(p) || e.closed || e.gone || e.writeShut {
 		return false
 	}
 	n := headerLen + len(p)
@@ -30,7 +31,7 @@ const readBatch = 16
 // readShort copies out small Data messages that have arrived, and releases them
 // together. Nothing may be held or spilled.
 func (c *Conn) readShort(p []byte) (n int) {
-	if e := &c.ending; c.zc != nil || e.eof || e.gone || e.readShut {
+	if e := &c.ending; c.zc.offered() || e.eof || e.gone || e.readShut {
 		return 0
 	}
 	var (
@@ -44,7 +45,7 @@ func (c *Conn) readShort(p []byte) (n int) {
 			break
 		}
 		// A header that accept refuses changes nothing, so pulled will refuse it too.
-		if h = parseHeader(m); h.mid != midData || int(h.length) != len(m) || c.win.accept(h) != nil {
+		if h = parseHeader(m); h.mid != midData || int(h.length) != len(m) || c.zc.revoking() || c.win.accept(h) != nil {
 			break
 		}
 		n += copy(p[n:], m[headerLen:])

@@ -121,7 +121,7 @@ func (c *Conn) write(p []byte, remaining int) (n int, err error) {
 		}
 		return 0, c.writeError()
 	}
-	if z := c.zc; z != nil && len(p) >= z.least && !z.out.copying {
+	if z := c.zc; z != nil && len(p) >= z.least && !z.out.busy {
 		return c.writeDirect(p, remaining)
 	}
 	for n < len(p) {

@@ -209,7 +209,7 @@ func (c *Conn) closeAfterTransfers(reset bool) {
 	}
 }
 
-// The next three may be asked of a connection that has no zero copy.
+// The rest may be asked of a connection that has no zero copy.
 
 func (z *direct) transferring() bool { return z != nil && (z.in.active || z.out.active) }
 
@@ -218,3 +218,15 @@ func (z *direct) sending() bool { return z != nil && z.out.active }
 
 // offered reports whether the peer's next bytes wait in its own memory.
 func (z *direct) offered() bool { return z != nil && z.in.open }
+
+// involved reports whether a Write of p may go uncopied, or would come in the
+// middle of one that may.
+func (z *direct) involved(p []byte) bool { return z != nil && (z.out.busy || len(p) >= z.least) }
+
+// revoking reports whether the message that the link has just lent revoked a key.
+func (z *direct) revoking() (revoked bool) {
+	if z != nil {
+		_, revoked = z.link.Revoked()
+	}
+	return revoked
+}

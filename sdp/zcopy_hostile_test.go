@@ -149,6 +149,42 @@ func TestPeerThatIgnoresACancelIsReset(t *testing.T) {
 	}
 }
 
+func TestCancelIsAnsweredDuringARegistration(t *testing.T) {
+	s := directScene(setup.ZeroCopyRead)
+	s.link.RegisterTime = time.Minute
+	against(t, s, func(p *puppet) {
+		p.send(midModeChange, pipelined)
+		p.send(midSrcAvail, spanBytes(link.Span{Len: offerSize}))
+		done := start(p.victim.Read, make([]byte, offerSize))
+		p.send(midSrcAvailCancel, nil)
+		require.Empty(p, p.expect(midSendSm))
+		p.send(midData, []byte("x"))
+		require.Equal(p, outcome{1, nil}, <-done)
+	})
+}
+
+// A Read can come upon a bad message before the link's notification does.
+func TestShortReadChecksWhatZeroCopyForbids(t *testing.T) {
+	for _, what := range []string{"behind an open", "revoked key"} {
+		against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+			span, _ := p.offering()
+			id, body, commit := midData, []byte("a"), func(n int) { p.link.(link.Direct).CommitRevoking(n, span.Key) }
+			if what == "behind an open" {
+				id, body, commit = midSrcAvail, spanBytes(link.Span{Key: 9, Len: 100}, 'a'), func(n int) { p.link.Commit(n, false) }
+			}
+			good, bad, b := p.message(id, body), p.message(midData, []byte("x")), make([]byte, 10)
+
+			p.victim.mu.Lock()
+			p.link.Commit(copy(p.link.Reserve(len(good)), good), false)
+			commit(copy(p.link.Reserve(len(bad)), bad))
+			n, _ := p.victim.read(b)
+			p.victim.mu.Unlock()
+			require.Equal(p, "a", string(b[:n]))
+			p.requireViolation(what)
+		})
+	}
+}
+
 func TestKeyDiesWithItsTransfer(t *testing.T) {
 	for _, revoking := range []bool{false, true} {
 		answer := func(p *puppet, id mid, key link.Key) {

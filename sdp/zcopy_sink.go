@@ -185,6 +185,9 @@ func (c *Conn) receiveSrcAvailCancel() {
 	case in.open && in.active:
 		in.cancelled = true
 		c.closeWindow()
+		if in.interrupt != nil {
+			in.interrupt() // the peer's time limit must not run out on our registration
+		}
 	case in.open:
 		c.decline()
 	}

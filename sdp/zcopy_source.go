@@ -7,7 +7,7 @@ import "github.com/sdpnet/sdpnet/internal/link"
 // answered SendSm.
 type source struct {
 	transfer
-	copying   bool // writeDirect is running, and its writes are to be copied
+	busy      bool // writeDirect is running, and its own writes are to be copied
 	pipelined bool // ModeChange has been sent
 
 	open      bool
@@ -26,7 +26,7 @@ type source struct {
 // writeDirect is write for a buffer that may be worth not copying.
 func (c *Conn) writeDirect(p []byte, remaining int) (n int, err error) {
 	z := c.zc
-	z.out.copying = true
+	z.out.busy = true
 	for n < len(p) && err == nil {
 		piece, k := p[n:][:min(len(p)-n, z.most)], 0
 		if z.worthOffering(piece, len(p)) {
@@ -40,7 +40,7 @@ func (c *Conn) writeDirect(p []byte, remaining int) (n int, err error) {
 			n += k
 		}
 	}
-	z.out.copying = false
+	z.out.busy = false
 	return n, err
 }
 

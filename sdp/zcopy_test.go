@@ -150,6 +150,31 @@ func TestRegistrationIsInterrupted(t *testing.T) {
 	})
 }
 
+// A Write drops the lock to register, to wait and to release, and between its pieces.
+func TestShortWriteStaysOutOfAZeroCopyWrite(t *testing.T) {
+	inModes(t, func(t *testing.T, s scene) {
+		s.link.RegisterTime, s.link.Direct.MaxRegion = tick, 4096
+		play(t, s, func(w *world) {
+			short := func() bool {
+				w.a.mu.Lock()
+				defer w.a.mu.Unlock()
+				return w.a.writeShort(stream[:1])
+			}
+			require.True(w, short(), "a connection with zero copy has the short path too")
+			w.receive(w.b, 0, 1)
+
+			const size, gap = 4 * 4096, tick / 3
+			w.together(func() { w.send(w.a, 0, size) }, func() { w.receive(w.b, 0, size) }, func() {
+				for range 4 * tick / gap {
+					time.Sleep(gap)
+					assert.False(w, short())
+				}
+			})
+			require.Positive(w, w.a.Counters().BytesNotCopied)
+		})
+	})
+}
+
 func TestCancelledWriteHasAnExactCount(t *testing.T) {
 	const taken = 20 << 10
 	for name, stop := range map[string]func(*Conn) error{
