@@ -12,11 +12,12 @@ linters:
         - (io.Closer).Close
         - (net.Conn).Close
         - (net.Listener).Close
-        - (*net.TCPConn).Close
+        - (*net.conn).Close # that of TCPConn and UnixConn
         - (*net.TCPListener).Close
-        - (*net.UnixConn).Close
         - (*net.UnixListener).Close
         - (*os.File).Close
+        - (*github.com/sdpnet/sdpnet.conn).Close
+        - (*github.com/sdpnet/sdpnet/cm.UnixListener).Close
         - golang.org/x/sys/unix.Close
         - fmt.Fprint
         - fmt.Fprintf

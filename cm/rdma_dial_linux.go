@@ -123,7 +123,7 @@ func (d *rdmaDial) run(ctx context.Context, local netip.AddrPort) (Conn, error) 
 	}
 	l, err := d.newLink(ctx, port.addr)
 	if err != nil {
-		port.Close()
+		_ = port.Close()
 		return Conn{}, err
 	}
 	ours := sdp.NewHello(l, d.cfg)

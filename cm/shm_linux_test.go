@@ -171,7 +171,7 @@ func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
 		hasty <- err
 		l.run()
 	}()
-	defer l.Close()
+	defer func() { _ = l.Close() }()
 	for trunksTo(addr) == 0 && len(hasty) == 0 {
 		time.Sleep(time.Millisecond)
 	}

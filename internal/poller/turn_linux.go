@@ -99,5 +99,5 @@ func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 func threadSwitches() int64 {
 	var r unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_THREAD, &r)
-	return int64(r.Nivcsw)
+	return int64(r.Nivcsw) //nolint:unconvert // it has 32 bits on some systems
 }

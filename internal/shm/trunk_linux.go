@@ -154,7 +154,7 @@ func (t *Trunk) run() {
 		return cause != nil
 	})
 	if err != nil {
-		cause = fmt.Errorf("waiting on the trunk: %v: %w", err, unix.ECONNRESET)
+		cause = fmt.Errorf("waiting on the trunk: %s: %w", err.Error(), unix.ECONNRESET)
 	}
 	t.retired.Store(true)
 	t.cause = cause
