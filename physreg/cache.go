@@ -42,7 +42,8 @@ type entry struct {
 }
 
 // acquire returns the entry that covers b, which may not be ready yet, or nil if
-// b is in no Buffer or that does not fit.
+// b is in no Buffer or there is no room. The entry is for the whole Buffer, unless
+// exact is set or the cache could never hold that.
 func (c *registrationCache) acquire(d *Domain, b []byte, access verbs.Access, exact bool) *entry {
 	c.mu.Lock()
 	buffer := c.owner(b)
@@ -51,7 +52,7 @@ func (c *registrationCache) acquire(d *Domain, b []byte, access verbs.Access, ex
 		return nil
 	}
 	key := entryKey{buffer: buffer, size: len(buffer.mem), domain: d, access: access}
-	if exact {
+	if exact || c.entries[key] == nil && int64(key.size) > c.capacity() {
 		key.offset, key.size = int(verbs.Address(b)-verbs.Address(buffer.mem)), len(b)
 	}
 	if e := c.entries[key]; e != nil {
@@ -80,9 +81,11 @@ func (c *registrationCache) acquire(d *Domain, b []byte, access verbs.Access, ex
 	return e
 }
 
+func (c *registrationCache) capacity() int64 { return min(c.maxBytes, Limit()/4) }
+
 // makeRoom drops the oldest idle entries, if that makes room for size bytes.
 func (c *registrationCache) makeRoom(size int64) (victims []*entry, fits bool) {
-	excess := c.bytes + size - min(c.maxBytes, Limit()/4)
+	excess := c.bytes + size - c.capacity()
 	enough := func() bool { return excess <= 0 && len(c.entries)-len(victims) < c.maxEntries }
 	for at := c.order.Back(); at != nil && !enough(); at = at.Prev() {
 		if e := at.Value.(*entry); e.users == 0 {

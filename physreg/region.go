@@ -134,9 +134,6 @@ func (r *Region) forget() {
 	r.domain.live.Done()
 }
 
-// Bytes returns the buffer.
-func (r *Region) Bytes() []byte { return r.bytes }
-
 // LKey returns the key for our own requests on the buffer.
 func (r *Region) LKey() verbs.LKey { return r.reg.mr.LKey }
 

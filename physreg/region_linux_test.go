@@ -120,6 +120,19 @@ func TestRDMACacheKeepsWhatIsInUse(t *testing.T) {
 	require.Zero(t, cost(t, d, a))
 }
 
+func TestRDMABufferLargerThanTheCacheIsCachedInParts(t *testing.T) {
+	const part = 64 << 10
+	limitCache(t, 100, 2*part)
+	d := regionDomain(t)
+	mem := buffer(t, 3*part).Bytes()
+	var costs []uint64
+	for _, i := range []int{0, 1, 0, 2, 0, 1} {
+		costs = append(costs, cost(t, d, mem[i*part:][:part]))
+		require.LessOrEqual(t, pinnedNow(), int64(2*part))
+	}
+	require.Equal(t, []uint64{1, 1, 0, 1, 0, 1}, costs)
+}
+
 func TestRDMARemoteAccessIsNeverCached(t *testing.T) {
 	d := regionDomain(t)
 	r, err := d.Register(t.Context(), buffer(t, 1<<20).Bytes()[:4096], verbs.RemoteRead)

@@ -67,12 +67,13 @@ func (d *directState) start(attr *verbs.DeviceAttr, mode setup.ZeroCopy) {
 // Abilities implements link.Direct.
 func (l *Link) Abilities() link.Abilities { return l.direct.abilities }
 
-// Cached implements link.Direct.
-func (l *Link) Cached(b []byte) bool { return physreg.Owned(b) }
+// Cached implements link.Direct. Without windows, one end of every transfer has
+// to register, whatever its memory.
+func (l *Link) Cached(b []byte) bool { return l.direct.windowed && physreg.Owned(b) }
 
 // Register implements link.Direct.
 func (l *Link) Register(ctx context.Context, b []byte, use link.Use) (_ link.Region, err error) {
-	d, r := &l.direct, &region{l: l, use: use}
+	d, r := &l.direct, &region{l: l, use: use, bytes: b}
 	d.pieceOnce.Do(l.findPieceSize)
 
 	var access verbs.Access
@@ -131,6 +132,7 @@ type region struct {
 	l      *Link
 	use    link.Use
 	grant  verbs.Access
+	bytes  []byte
 	mem    *physreg.Region
 	window *physreg.Window
 
@@ -147,8 +149,7 @@ func (r *region) post(ops ...verbs.SendWR) bool {
 }
 
 func (r *region) Expose() (link.Span, bool) {
-	b := r.mem.Bytes()
-	span := link.Span{Key: link.Key(r.mem.RKey()), Addr: verbs.Address(b), Len: len(b)}
+	span := link.Span{Key: link.Key(r.mem.RKey()), Addr: verbs.Address(r.bytes), Len: len(r.bytes)}
 	if r.window == nil {
 		return span, true
 	}
@@ -160,7 +161,7 @@ func (r *region) Expose() (link.Span, bool) {
 func (r *region) Revoke() bool { return r.window == nil || r.post(r.window.Invalidate()) }
 
 func (r *region) Move(offset int, s link.Span) int {
-	l, local := r.l, r.mem.Bytes()[offset:][:s.Len]
+	l, local := r.l, r.bytes[offset:][:s.Len]
 	op, most := verbs.OpWrite, movePieces
 	if r.use == link.Pull {
 		op, most = verbs.OpRead, min(max(int(l.ep.readsSent), 1), movePieces)
