@@ -47,15 +47,20 @@ type pair struct {
 	windows bool
 }
 
-func connect(t *testing.T, options sdpnet.Options) *pair {
-	l, err := (&sdpnet.ListenConfig{Options: options}).Listen(t.Context(), "rdma", testnet.AnyPort(t, "rdma"))
+func connect(t *testing.T, options sdpnet.Options) *pair { return connectUnlike(t, options, options) }
+
+func connectUnlike(t *testing.T, a, b sdpnet.Options) *pair {
+	l, err := (&sdpnet.ListenConfig{Options: b}).Listen(t.Context(), "rdma", testnet.AnyPort(t, "rdma"))
 	require.NoError(t, err)
 	defer l.Close()
-	dialer := sdpnet.Dialer{Options: options, Timeout: testenv.Patience()}
-	a, err := dialer.Dial("rdma", l.Addr().String())
+	return &pair{T: t, a: dial(t, a, l.Addr().String()), b: testnet.Accept(t, l)}
+}
+
+func dial(t *testing.T, options sdpnet.Options, address string) net.Conn {
+	c, err := (&sdpnet.Dialer{Options: options, Timeout: testenv.Patience()}).Dial("rdma", address)
 	require.NoError(t, err)
-	t.Cleanup(func() { a.Close() })
-	return &pair{T: t, a: a, b: testnet.Accept(t, l)}
+	t.Cleanup(func() { c.Close() })
+	return c
 }
 
 // scramble gives b new contents, in which no two pages are alike.

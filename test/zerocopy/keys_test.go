@@ -47,8 +47,8 @@ type rogue struct {
 
 func (*rogue) Notify() {}
 
-func newRogue(t *testing.T) *rogue {
-	cfg := &setup.Config{ZeroCopy: setup.ZeroCopyRead}
+func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
+	cfg := &setup.Config{ZeroCopy: mode}
 	host := netip.MustParseAddr(testenv.Host(t, "rdma"))
 	requests := make(chan *rdma.Request, 1)
 	listener, err := rdma.Listen(netip.AddrPortFrom(host, 0), false, func(r *rdma.Request) { requests <- r })
@@ -95,19 +95,39 @@ func (r *rogue) send(id byte, revoke link.Key, body ...byte) {
 	}
 }
 
-// expect skips to the victim's next message of a kind, and returns its body.
-func (r *rogue) expect(id byte) (body []byte) {
+// next skips to the victim's next message of one of some kinds, or to the end.
+func (r *rogue) next(ids ...byte) (id byte, body []byte, err error) {
 	r.await(func() bool {
-		m, err := r.link.Next()
-		require.NoError(r, err)
-		if m == nil {
-			return false
+		var m []byte
+		if m, err = r.link.Next(); m == nil {
+			return err != nil
 		}
 		defer r.link.Release(1)
-		r.received, body = be.Uint32(m[8:]), slices.Clone(m[16:])
-		return m[0] == id
+		r.received, id, body = be.Uint32(m[8:]), m[0], slices.Clone(m[16:])
+		return slices.Contains(ids, id)
 	})
+	return id, body, err
+}
+
+func (r *rogue) expect(id byte) []byte {
+	_, body, err := r.next(id)
+	require.NoError(r, err)
 	return body
+}
+
+const maxOffers = 200
+
+// offer returns the victim's SinkAvail, or the end. It repeats a SrcAvail that
+// is declined, since on a busy machine the victim's Read may be late.
+func (r *rogue) offer(body ...byte) ([]byte, error) {
+	for range maxOffers {
+		r.send(srcAvail, 0, body...)
+		if id, answer, err := r.next(sinkAvail, sendSm); id != sendSm || err != nil {
+			return answer, err
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return nil, errors.New("every offer was declined")
 }
 
 func parseSpan(b []byte) link.Span {
@@ -155,17 +175,14 @@ func (r *rogue) offered() grant {
 
 func (r *rogue) invited() grant {
 	g := grant{use: link.Push, around: scramble(newBuffer(r.T, 2*grantSize))}
-	reading := make(chan struct{})
 	g.call = testnet.Go(func() error {
-		close(reading)
 		_, err := r.victim.Read(g.around[1000:][:grantSize])
 		return err
 	})
-	<-reading
-	time.Sleep(10 * time.Millisecond)
 	r.send(modeChange, 0, 0x20, 0, 0, 0)
-	r.send(srcAvail, 0, append(be.AppendUint32(nil, grantSize), make([]byte, 12)...)...)
-	g.span = parseSpan(r.expect(sinkAvail))
+	body, err := r.offer(append(be.AppendUint32(nil, grantSize), make([]byte, 12)...)...)
+	require.NoError(r, err)
+	g.span = parseSpan(body)
 	return g
 }
 
@@ -193,7 +210,7 @@ func TestRDMAKeyOpensOnlyItsTransfer(t *testing.T) {
 				t.Run(kind+" "+name, func(t *testing.T) {
 					// The victim's disconnect may overtake the device's own report.
 					for range 5 {
-						r := newRogue(t)
+						r := newRogue(t, setup.ZeroCopyRead)
 						g, mine := open(r), make([]byte, grantSize)
 						require.NoError(t, r.touch(g.use, g.span, mine), "the key opens what was offered")
 						misuse(r, &g, windows)
@@ -224,7 +241,7 @@ func TestRDMACancelRevokesTheKey(t *testing.T) {
 	withAndWithoutWindows(t, func(t *testing.T, _ bool) {
 		for name, answers := range map[string]bool{"answered": true, "ignored": false} {
 			t.Run(name, func(t *testing.T) {
-				r := newRogue(t)
+				r := newRogue(t, setup.ZeroCopyRead)
 				g := r.offered()
 				require.NoError(t, r.victim.SetWriteDeadline(time.Now()))
 				r.expect(srcAvailCancel)
@@ -240,17 +257,15 @@ func TestRDMACancelRevokesTheKey(t *testing.T) {
 					require.Error(t, r.touch(link.Pull, g.span, make([]byte, grantSize)))
 					return
 				}
-				r.await(func() bool {
-					_, err := r.link.Next()
-					return err != nil
-				})
+				_, _, err = r.next()
+				require.ErrorIs(t, err, syscall.ECONNRESET)
 			})
 		}
 	})
 }
 
 func TestRDMARevokingTheWrongKeyIsAViolation(t *testing.T) {
-	r := newRogue(t)
+	r := newRogue(t, setup.ZeroCopyRead)
 	g := r.offered()
 	r.send(rdmaRdCompl, g.span.Key, 0, 0, 0, 1)
 	require.ErrorIs(t, g.call.Wait(t), syscall.EPROTO)
@@ -258,17 +273,33 @@ func TestRDMARevokingTheWrongKeyIsAViolation(t *testing.T) {
 
 // The victim's own read fails, and must not pass for data or for the end.
 func TestRDMAOfferWithABadKey(t *testing.T) {
-	r := newRogue(t)
+	r := newRogue(t, setup.ZeroCopyRead)
 	b := newBuffer(t, grantSize)
 	reading := testnet.Go(func() error {
-		for total := 0; total <= 1; {
+		for total := 0; total <= maxOffers; {
 			n, err := r.victim.Read(b)
 			if total += n; err != nil {
 				return err
 			}
 		}
 		return errors.New("bytes came from nowhere")
-	}).Blocked(t)
-	r.send(srcAvail, 0, slices.Concat(be.AppendUint32(nil, grantSize), bytes.Repeat([]byte{0x7f}, 12), []byte{1})...)
+	})
+	_, err := r.offer(slices.Concat(be.AppendUint32(nil, grantSize), bytes.Repeat([]byte{0x7f}, 12), []byte{1})...)
+	require.ErrorIs(t, err, syscall.ECONNRESET)
 	require.ErrorIs(t, reading.Wait(t), syscall.ECONNRESET)
+}
+
+// The victim's own write fails.
+func TestRDMASinkAvailWithABadKey(t *testing.T) {
+	r := newRogue(t, setup.ZeroCopyWrite)
+	b := newBuffer(t, 2*grantSize)
+	writing := testnet.Go(func() error {
+		_, err := r.victim.Write(b)
+		return err
+	})
+	r.expect(srcAvail)
+	r.send(sinkAvail, 0, slices.Concat(be.AppendUint32(nil, grantSize), bytes.Repeat([]byte{0x7f}, 12), make([]byte, 4))...)
+	require.ErrorIs(t, writing.Wait(t), syscall.ECONNRESET)
+	_, _, err := r.next()
+	require.ErrorIs(t, err, syscall.ECONNRESET)
 }

@@ -33,14 +33,13 @@ func TestRDMASizesAndAlignments(t *testing.T) {
 
 // Window keys have 8 bits that vary.
 func TestRDMAMoreTransfersThanKeys(t *testing.T) {
-	inEveryMode(t, func(p *pair) {
-		if p.windows {
-			from, to := newBuffer(p.T, 32<<10), newBuffer(p.T, 32<<10)
-			for range 270 {
-				p.moveUncopied(scramble(from), to)
-			}
+	for _, mode := range []sdpnet.ZeroCopyMode{sdpnet.ZeroCopyRead, sdpnet.ZeroCopyWrite} {
+		p := connect(t, sdpnet.Options{ZeroCopy: mode, ZeroCopyThreshold: 4096})
+		from, to := newBuffer(t, 4096), newBuffer(t, 4096)
+		for range 270 {
+			p.moveUncopied(scramble(from), to)
 		}
-	})
+	}
 }
 
 func TestRDMAOffCopies(t *testing.T) {
@@ -54,6 +53,18 @@ func TestRDMAAutoKnowsASoftwareDevice(t *testing.T) {
 		require.Zero(t, p.move(from, to))
 	}
 	connect(t, sdpnet.Options{ZeroCopyThreshold: 1 << 20}).moveUncopied(from, to)
+}
+
+// The writer's mode decides. On Soft-RoCE, an end in auto mode has no windows.
+func TestRDMAEndsInDifferentModes(t *testing.T) {
+	const auto, read, write = sdpnet.ZeroCopyAuto, sdpnet.ZeroCopyRead, sdpnet.ZeroCopyWrite
+	for _, modes := range [][2]sdpnet.ZeroCopyMode{{read, write}, {read, auto}, {write, auto}} {
+		p := connectUnlike(t, sdpnet.Options{ZeroCopy: modes[0]}, sdpnet.Options{ZeroCopy: modes[1], ZeroCopyThreshold: size})
+		for range 2 {
+			p.moveUncopied(scramble(make([]byte, size)), make([]byte, size))
+			p.a, p.b = p.b, p.a
+		}
+	}
 }
 
 func TestRDMASharedReceiveQueue(t *testing.T) {
