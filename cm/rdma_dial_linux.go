@@ -44,19 +44,20 @@ func DialRDMA(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Conf
 	if err != nil {
 		return Conn{}, err
 	}
+	deadline, _ := ctx.Deadline()
+	patience := cfg.Patience(deadline)
 	if cfg.Fallback {
-		if err := rdmaMisses.recall(remote, time.Now()); err != nil {
+		if err := rdmaMisses.recall(remote, patience, time.Now()); err != nil {
 			return Conn{}, err
 		}
 	}
-	deadline, _ := ctx.Deadline()
-	d := rdmaDial{cfg: cfg, remote: remote, patience: cfg.Patience(deadline)}
+	d := rdmaDial{cfg: cfg, remote: remote, patience: patience}
 	c, err := d.run(ctx, local)
 	if err != nil && ctx.Err() != nil {
 		return Conn{}, ctx.Err()
 	}
 	if cfg.Fallback || err == nil {
-		rdmaMisses.record(remote, err, time.Now())
+		rdmaMisses.record(remote, err, patience, time.Now())
 	}
 	return c, err
 }

@@ -38,14 +38,19 @@ type miss struct {
 	until    time.Time
 	pause    time.Duration // zero for refusals
 	refusals int
+	patience time.Duration // of the dial that was kept waiting
 }
 
+// hasty reports whether the miss says little to a dial with the given patience.
+// So one dial with a short deadline does not send all the others to TCP.
+func (m miss) hasty(patience time.Duration) bool { return m.pause > 0 && patience > 2*m.patience }
+
 // recall returns the reason not to try remote now, or nil.
-func (c *missCache) recall(remote netip.AddrPort, now time.Time) error {
+func (c *missCache) recall(remote netip.AddrPort, patience time.Duration, now time.Time) error {
 	c.mu.Lock()
 	m, ok := c.misses[remote]
 	c.mu.Unlock()
-	if !ok || !now.Before(m.until) || m.pause == 0 && m.refusals < refusalsPerSecond {
+	if !ok || !now.Before(m.until) || m.hasty(patience) || m.pause == 0 && m.refusals < refusalsPerSecond {
 		return nil
 	}
 	why := *m.why
@@ -54,7 +59,7 @@ func (c *missCache) recall(remote netip.AddrPort, now time.Time) error {
 }
 
 // record notes how a dial ended. Failures of our own are not the peer's.
-func (c *missCache) record(remote netip.AddrPort, err error, now time.Time) {
+func (c *missCache) record(remote netip.AddrPort, err error, patience time.Duration, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m := c.misses[remote]
@@ -66,9 +71,13 @@ func (c *missCache) record(remote netip.AddrPort, err error, now time.Time) {
 	case !unavailable:
 		return
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, errUnproven):
+		if m.hasty(patience) {
+			m = miss{}
+		}
 		if m.pause > 0 && now.Before(m.until) {
 			return // dials that waited together count once
 		}
+		m.patience = patience
 		m.pause = min(max(2*m.pause, firstMissPause), lastMissPause)
 		m.until = now.Add(m.pause)
 	case errors.Is(err, syscall.ECONNREFUSED):
