@@ -36,6 +36,7 @@ type ending struct {
 	lastReceive atomic.Bool
 	wake        chan struct{} // says that a flag above, or tx.done, has changed
 	held        io.Closer
+	answered    bool // the request has been accepted, so there is a peer to disconnect
 
 	// life is held while the queue pair changes state or is destroyed.
 	life         sync.Mutex
@@ -98,7 +99,7 @@ func (l *Link) halt() {
 		return
 	}
 	l.halted = true
-	l.disconnected = l.ep.id.Disconnect() == nil
+	l.disconnect()
 	if !l.disconnected || l.work.dev.attr.IWARP {
 		_ = l.qp.Fail() // otherwise Disconnect has done it
 	}
@@ -144,12 +145,31 @@ func (l *Link) Close(how link.End) {
 	last := l.tx.queued
 	l.mu.Unlock()
 
-	delivered := func() bool { return l.Completed(last) || l.ended.Load() }
-	l.await(delivered, closeWait)
+	l.deliver(last, closeWait)
 	go func() {
-		l.await(delivered, orphanWait)
+		l.deliver(last, orphanWait)
 		l.free()
 	}()
+}
+
+// deliver waits until the peer's device has the requests up to last.
+func (l *Link) deliver(last uint32, limit time.Duration) {
+	start := time.Now()
+	l.await(func() bool { return l.Completed(last) || l.ended.Load() }, limit)
+	if !l.work.dev.attr.IWARP || !l.Completed(last) {
+		return
+	}
+	// There, a completion says only that the buffer is free. A disconnect follows
+	// the data down the TCP stream, and its answer is the proof.
+	l.life.Lock()
+	l.disconnect()
+	l.life.Unlock()
+	l.await(l.ended.Load, limit-time.Since(start))
+}
+
+// disconnect tells the peer, once. The caller holds life.
+func (l *Link) disconnect() {
+	l.disconnected = l.disconnected || l.ep.id.Disconnect() == nil
 }
 
 func (l *Link) await(done func() bool, limit time.Duration) {
@@ -182,7 +202,8 @@ func (l *Link) free() {
 	l.life.Unlock()
 	l.dismantle()
 
-	if l.disconnected {
+	// An ID that is still asking must go at once: that withdraws its request.
+	if l.disconnected && l.answered {
 		select {
 		case <-l.ep.over:
 		case <-time.After(disconnectWait):

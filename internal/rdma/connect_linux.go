@@ -169,6 +169,7 @@ func (l *Link) Accept(data []byte) error {
 }
 
 func (l *Link) connected() {
+	l.answered = true
 	if l.rx.srq != nil {
 		_ = l.qp.SetRNRTimer(rnrTimer) // the default, 655 ms, is slow but works
 	}

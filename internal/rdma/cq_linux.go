@@ -44,17 +44,22 @@ type completionQueue struct {
 	links   map[uint32]*Link
 	srq     *sharedQueue // set once room is claimed for all of its buffers
 	size    int
-	limit   int // on size
+	limit   int  // on size
+	fixed   bool // a resize has failed
 	claimed int
 	batch   [pollBatch]verbs.WC
 	count   Counters
 }
 
-// newCompletionQueue returns a queue with room claimed for one link.
-func newCompletionQueue(d *device, vector int, srq *sharedQueue) (*completionQueue, error) {
+// resizeCQ is a variable so that tests can play a device that cannot.
+var resizeCQ = verbs.CQ.Resize
+
+// newCompletionQueue returns a queue with room claimed for one link, and of
+// about the given size if that is more.
+func newCompletionQueue(d *device, vector, size int, srq *sharedQueue) (*completionQueue, error) {
 	q := &completionQueue{links: map[uint32]*Link{}, limit: min(d.attr.MaxCQE, cqLimit)}
 	q.claimed = q.need(srq)
-	q.srq, q.size = srq, q.sizeFor(q.claimed)
+	q.srq, q.size = srq, q.sizeFor(max(q.claimed, size))
 	if q.size < q.claimed {
 		return nil, explain("ibv_create_cq", errQueueFailed)
 	}
@@ -120,8 +125,8 @@ func (q *completionQueue) claim(srq *sharedQueue) bool {
 		return false
 	}
 	if total > q.size {
-		if q.handle.Resize(q.sizeFor(total)) != nil {
-			q.limit = q.size
+		if resizeCQ(q.handle, q.sizeFor(total)) != nil {
+			q.limit, q.fixed = q.size, true
 			return false
 		}
 		q.size = q.sizeFor(total)
@@ -131,6 +136,16 @@ func (q *completionQueue) claim(srq *sharedQueue) bool {
 		q.srq = srq
 	}
 	return true
+}
+
+// outgrown returns the size of a queue that could not be resized, or else zero.
+func (q *completionQueue) outgrown() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.fixed {
+		return q.size
+	}
+	return 0
 }
 
 // unclaim gives a link's room back, once its queue pair is destroyed.

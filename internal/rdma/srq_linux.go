@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/internal/verbs"
@@ -20,6 +21,8 @@ const (
 
 	// srqChain is how many free buffers are worth a cgo call.
 	srqChain = 16
+
+	srqRetry = time.Second
 )
 
 // noBuffer is the index of a message that was copied out of its shared buffer.
@@ -81,19 +84,32 @@ func (s *sharedQueue) add(n int) error {
 		s.recycle(uint32(len(s.buffers) - 1))
 	}
 	s.post()
-	if len(s.buffers) < s.limit && err == nil {
-		return s.handle.Arm(len(s.buffers) / 4)
+	if err != nil {
+		return err
 	}
-	return err
+	return s.arm()
 }
 
-// refill answers the low-water event. If memory is short, the queue stays as
-// large as it is.
+func (s *sharedQueue) arm() error {
+	if s.closed || len(s.buffers) >= s.limit {
+		return nil
+	}
+	return s.handle.Arm(len(s.buffers) / 4)
+}
+
+// refill answers the low-water event. If memory is short, it pauses before it
+// asks for the next, which could come at once.
 func (s *sharedQueue) refill() {
 	s.mu.Lock()
 	n := min(len(s.buffers), s.limit-len(s.buffers))
 	s.mu.Unlock()
-	_ = s.add(n)
+	if s.add(n) != nil {
+		time.AfterFunc(srqRetry, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			_ = s.arm() // the queue works without the event
+		})
+	}
 }
 
 // take returns the n bytes that have arrived in a buffer, and the index to give

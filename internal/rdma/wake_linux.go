@@ -68,7 +68,8 @@ func (q *completionQueue) Sleep() bool {
 // park adds a waiter that must hear of completions at once, until unpark.
 func (q *completionQueue) park() {
 	q.parked.Add(1)
-	if q.unwatched.Load() && q.unwatched.Swap(false) && !q.entry.Expect() {
+	// Expect would not do: the poller may be just letting go of the queue.
+	if q.unwatched.Load() && q.unwatched.Swap(false) {
 		go q.resume()
 	}
 }

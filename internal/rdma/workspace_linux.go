@@ -57,12 +57,18 @@ func (w *workspace) close() {
 func (w *workspace) claimQueue(srq *sharedQueue) (*completionQueue, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	size := 0
 	for _, cq := range w.cqs {
 		if cq.claim(srq) {
 			return cq, nil
 		}
+		// Each queue costs descriptors, so where they cannot grow, they double.
+		size = max(size, 2*cq.outgrown())
 	}
-	cq, err := newCompletionQueue(w.dev, len(w.cqs), srq)
+	cq, err := newCompletionQueue(w.dev, len(w.cqs), size, srq)
+	if err != nil && size > 0 {
+		cq, err = newCompletionQueue(w.dev, len(w.cqs), 0, srq) // memory may be short
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -71,10 +77,11 @@ func (w *workspace) claimQueue(srq *sharedQueue) (*completionQueue, error) {
 }
 
 // sharedQueue returns the shared receive queue, or nil if the device has none.
+// iWARP counts as having none: there, a message that finds it empty is fatal.
 func (w *workspace) sharedQueue() (*sharedQueue, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.srq == nil && w.dev.attr.MaxSRQ > 0 && w.dev.attr.MaxSRQWR >= srqStart {
+	if attr := &w.dev.attr; w.srq == nil && !attr.IWARP && attr.MaxSRQ > 0 && attr.MaxSRQWR >= srqStart {
 		srq, err := newSharedQueue(w)
 		if err != nil {
 			return nil, err

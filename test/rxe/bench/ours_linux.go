@@ -38,8 +38,6 @@ var (
 // A stream's last write starts with this, and is answered with one byte.
 const lastWrite = 1
 
-var options = sdpnet.Options{ZeroCopy: sdpnet.ZeroCopyOff}
-
 // report is what each process prints at its end.
 type report struct {
 	Writes  int
@@ -117,8 +115,7 @@ func phases(c net.Conn, args []string, phase func(w workload, c net.Conn, buf []
 }
 
 func serve(args []string) error {
-	lc := sdpnet.ListenConfig{Options: options}
-	l, err := lc.Listen(context.Background(), "rdma", net.JoinHostPort(*host, "0"))
+	l, err := sdpnet.Listen("rdma", net.JoinHostPort(*host, "0"))
 	if err != nil {
 		return err
 	}
@@ -132,8 +129,7 @@ func serve(args []string) error {
 }
 
 func drive(args []string) error {
-	d := sdpnet.Dialer{Options: options}
-	c, err := d.Dial("rdma", args[2])
+	c, err := sdpnet.Dial("rdma", args[2])
 	if err != nil {
 		return err
 	}
