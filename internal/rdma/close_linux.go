@@ -17,14 +17,14 @@ const (
 	closeWait  = 2 * time.Second
 	orphanWait = 60 * time.Second
 
-	// The ID stays for this long after a disconnect that is not answered, since
-	// destroying it stops the resending.
-	disconnectWait = 10 * time.Second
-
 	// lastReceiveWait bounds the wait for the news that a queue pair will take no
 	// more shared buffers. Not every driver sends it.
 	lastReceiveWait = 100 * time.Millisecond
 )
+
+// The ID stays for this long after a disconnect that is not answered, since
+// destroying it stops the resending. Tests change it.
+var disconnectWait = 10 * time.Second
 
 // ending is how far a link has gone in failing and closing.
 type ending struct {

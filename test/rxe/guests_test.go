@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -32,14 +31,13 @@ func TestMain(m *testing.M) {
 		testenv.Main(m, roles)
 	}
 	status := m.Run()
-	pair.stop(status != 0)
+	pair.stop()
 	os.Exit(status)
 }
 
 // machines are the two guests, and the folder that they share with us.
 type machines struct {
-	once     sync.Once
-	err      error
+	user     *testing.T
 	dir      string
 	vm       *exec.Cmd
 	exited   chan struct{}
@@ -62,8 +60,18 @@ func guests(t *testing.T) (one, two *guest) {
 	if os.Getenv("SDPNET_TEST_GUESTS") != "1" {
 		t.Skip("needs two Soft-RoCE guests: run scripts/test-rxe")
 	}
-	pair.once.Do(func() { pair.err = pair.boot() })
-	require.NoError(t, pair.err)
+	if pair.user == nil {
+		pair.user = t
+		t.Cleanup(func() {
+			if pair.user = nil; t.Failed() {
+				t.Log(pair.consoles())
+				pair.stop() // what it left behind must not fail the others
+			}
+		})
+	}
+	if pair.vm == nil {
+		require.NoError(t, pair.boot())
+	}
 	return &pair.one, &pair.two
 }
 
@@ -100,19 +108,25 @@ func (m *machines) boot() (err error) {
 	return m.await("the guests to boot", func() bool { return exists(m.one.jobs+"/ready") && exists(m.two.jobs+"/ready") })
 }
 
-func (m *machines) stop(failed bool) {
+// consoles returns the last of what the kernels have said.
+func (m *machines) consoles() (all string) {
+	for _, name := range []string{"1.console", "2.console"} {
+		if text, _ := os.ReadFile(filepath.Join(m.dir, "out", name)); len(text) > 0 {
+			all += fmt.Sprintf("%s:\n%s\n", name, text[max(len(text)-8<<10, 0):])
+		}
+	}
+	return all
+}
+
+func (m *machines) stop() {
 	if m.vm != nil {
 		_ = m.vm.Process.Signal(syscall.SIGTERM)
 		<-m.exited
-		for _, name := range []string{"1.console", "2.console"} {
-			if text, _ := os.ReadFile(filepath.Join(m.dir, "out", name)); failed && len(text) > 0 {
-				fmt.Printf("%s:\n%s\n", name, text[max(len(text)-8<<10, 0):])
-			}
-		}
 	}
 	if m.dir != "" {
 		_ = os.RemoveAll(m.dir)
 	}
+	*m = machines{}
 }
 
 func (m *machines) await(what string, done func() bool) error {
@@ -188,7 +202,12 @@ func (g *guest) start(t *testing.T, format string, args ...any) *job {
 	j := &job{t: t, g: g, script: fmt.Sprintf(format, args...), base: filepath.Join(g.jobs, strconv.Itoa(g.started))}
 	require.NoError(t, publish(j.base+".sh", j.script))
 	t.Cleanup(func() {
-		if j.running() {
+		if j.running() && t.Failed() {
+			g.started++
+			quit := fmt.Sprintf("kill -QUIT -- -$(cat $OUT/%s/%s.pid)", filepath.Base(g.jobs), filepath.Base(j.base))
+			_ = publish(filepath.Join(g.jobs, strconv.Itoa(g.started)+".sh"), quit)
+			time.Sleep(2 * time.Second) // for Go's stacks; the guests are about to be stopped
+		} else if j.running() {
 			j.signal("KILL")
 			j.wait()
 		}

@@ -119,7 +119,7 @@ func echo(args []string) error {
 				testenv.Say("accepted", sdpnet.TransportOf(c), c.LocalAddr(), c.RemoteAddr())
 			}
 			n, err := io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 64<<10))
-			if !s.quiet {
+			if !s.quiet || err != nil {
 				testenv.Say("ended", n, err)
 			}
 		}()
@@ -199,6 +199,8 @@ func hold(args []string) error {
 	return c.Close()
 }
 
+const progressEvery = 20
+
 // many opens connections that all stay open, uses each twice, and closes them.
 // Then it waits for its pinned memory to go, and dials once more.
 func many(args []string) error {
@@ -221,6 +223,9 @@ func many(args []string) error {
 		}
 		if err := exchange(c, size); err != nil {
 			return fmt.Errorf("connection %d: %w", i, err)
+		}
+		if (i+1)%progressEvery == 0 {
+			testenv.Say("opened", i+1)
 		}
 	}
 	errs := make([]error, len(conns))

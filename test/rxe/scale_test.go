@@ -18,10 +18,13 @@ type crowd struct {
 }
 
 // runCrowd also checks that both ends unpin everything, and get RDMA afterwards.
-func runCrowd(t *testing.T, listener, dialer, flags string) (c crowd) {
+func runCrowd(t *testing.T, listener, dialer string, count, bulk int) (c crowd) {
 	one, two := guests(t)
 	server, port := one.serve(t, listener+" peer echo -q", "")
-	client := two.start(t, "exec %s peer many %s %s %s:%s", dialer, patient, flags, one.addr, port)
+	client := two.start(t, "exec %s peer many %s -n %d -bulk %d %s:%s", dialer, patient, count, bulk, one.addr, port)
+	for range count / progressEvery {
+		client.expect("opened")
+	}
 	_, err := fmt.Sscan(client.expect("counts"), &c.rdma, &c.tcp, &c.dialerKiB)
 	require.NoError(t, err)
 	c.why = client.expect("why")
@@ -42,7 +45,7 @@ func runCrowd(t *testing.T, listener, dialer, flags string) (c crowd) {
 func TestThousandConnections(t *testing.T) {
 	for _, env := range []string{"SDPNET_SRQ=0", "SDPNET_SRQ=1"} {
 		t.Run(env, func(t *testing.T) {
-			c := runCrowd(t, "env "+env, "env "+env, "-n 1000 -bulk 60")
+			c := runCrowd(t, "env "+env, "env "+env, 1000, 60)
 			assert.Equal(t, 1000, c.rdma)
 			for _, kib := range []int{c.dialerKiB, c.listenerKiB} {
 				assert.Positive(t, kib)
@@ -58,7 +61,7 @@ func TestMemlockLimit(t *testing.T) {
 		"listener": {listener: asNobody, why: "listener has no memory.*ulimit -l"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			got := runCrowd(t, c.listener, c.dialer, "-n 320 -bulk 8")
+			got := runCrowd(t, c.listener, c.dialer, 320, 8)
 			assert.GreaterOrEqual(t, got.rdma, 100)
 			assert.Positive(t, got.tcp)
 			assert.Equal(t, 320, got.rdma+got.tcp)

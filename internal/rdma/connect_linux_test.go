@@ -1,0 +1,166 @@
+package rdma_test
+
+import (
+	"context"
+	"net"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/testnet"
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+func startDial(ctx context.Context, address string) *testnet.Call {
+	return testnet.Go(func() error {
+		c, err := testnet.DialContext(ctx, "rdma", address)
+		if err == nil {
+			c.Close()
+		}
+		return err
+	})
+}
+
+func TestRDMARejectReachesTheDialError(t *testing.T) {
+	begin(t)
+	addr, nextRequest := listenBare(t, anyPort(t))
+	for reason, text := range map[setup.Refusal]string{
+		setup.RefusedVersion: "no common protocol version",
+		setup.RefusedBacklog: "backlog is full",
+		setup.RefusedMemory:  "no memory",
+		200:                  "reason 200",
+	} {
+		dial := startDial(t.Context(), addr.String())
+		nextRequest().Reject(reason)
+		assert.ErrorIs(t, dial.Wait(t), syscall.ECONNREFUSED)
+		assert.ErrorContains(t, dial.Err(), text)
+	}
+}
+
+func TestRDMAListenerRejectsBadHellos(t *testing.T) {
+	begin(t)
+	l := testnet.Listen(t, "rdma")
+	for _, c := range []struct {
+		at    int
+		value byte
+		want  setup.Refusal
+	}{{16, 0x32, setup.RefusedVersion}, {32, 'x', setup.RefusedVersion}, {0, 0x55, setup.RefusedMalformed}} {
+		k := linkTo(t, l.Addr().(*net.TCPAddr).AddrPort(), own)
+		hello := sdp.NewHello(k, &own).AppendRequest(nil)
+		hello[c.at] = c.value
+		_, err := k.Connect(t.Context(), hello)
+		assert.ErrorIs(t, err, c.want)
+	}
+	go testnet.ServeEcho(l)
+	roundTrip(t, testnet.Dial(t, "rdma", l.Addr().String()), 10)
+}
+
+func descriptors(t *testing.T) int {
+	open, err := os.ReadDir("/proc/self/fd")
+	require.NoError(t, err)
+	return len(open)
+}
+
+func TestRDMACancelLeavesNothing(t *testing.T) {
+	// Each waits for a step of the dial, and returns what checks the listener's side.
+	steps := map[string]func(*testing.T, *rdma.Request, net.Listener) func(){
+		"awaiting the reply": func(t *testing.T, r *rdma.Request, _ net.Listener) func() {
+			return func() {
+				_ = testnet.Do(t, func() error { <-r.Over(); return nil })
+				r.Close()
+			}
+		},
+		"awaiting the proof": func(t *testing.T, r *rdma.Request, tcp net.Listener) func() {
+			k := newLink(t, r.Endpoint, own)
+			require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
+			testnet.Accept(t, tcp)
+			return func() { assert.ErrorIs(t, end(t, k), syscall.ECONNRESET) }
+		},
+	}
+	begin(t, rdma.AwaitDisconnectsForEver)
+	leavesNothing := func(name string, f func(*testing.T)) {
+		before := descriptors(t)
+		t.Run(name, f)
+		awaitNothingLeft(t)
+		until(t, "descriptors to close", func() bool { return descriptors(t) <= before })
+	}
+	for name, reach := range steps {
+		leavesNothing(name, func(t *testing.T) {
+			tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
+			require.NoError(t, err)
+			defer tcp.Close()
+			addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			dial := startDial(ctx, addr.String())
+			check := reach(t, nextRequest(), tcp)
+			cancel()
+			require.ErrorIs(t, dial.Wait(t), context.Canceled)
+			check()
+		})
+	}
+}
+
+func TestRDMACancelAtAnyMomentLeavesNothing(t *testing.T) {
+	begin(t)
+	l := testnet.Listen(t, "rdma")
+	go testnet.ServeEcho(l)
+	cancelled := 0
+	for delay, done := time.Duration(0), 0; done < 3; delay += delay/8 + 50*time.Microsecond {
+		ctx, cancel := context.WithCancel(t.Context())
+		if delay == 0 {
+			cancel()
+		}
+		time.AfterFunc(delay, cancel)
+		if err := startDial(ctx, l.Addr().String()).Wait(t); err == nil {
+			done++
+		} else {
+			require.ErrorIs(t, err, context.Canceled)
+			cancelled++
+		}
+	}
+	t.Logf("%d dials were cancelled", cancelled)
+	awaitNothingLeft(t)
+}
+
+func TestRDMAManyDialsFromOneAddress(t *testing.T) {
+	begin(t)
+	l := testnet.Listen(t, "rdma")
+	d := sdpnet.Dialer{LocalAddr: net.TCPAddrFromAddrPort(anyPort(t))}
+	conns := make([]net.Conn, 40)
+	var dials []*testnet.Call
+	for i := range conns {
+		dials = append(dials, testnet.Go(func() (err error) { conns[i], err = d.Dial("rdma", l.Addr().String()); return err }))
+	}
+	dialed, accepted := map[string]bool{}, map[string]bool{}
+	for i, dial := range dials {
+		require.NoError(t, dial.Wait(t))
+		defer conns[i].Close()
+		assert.Equal(t, anyPort(t).Addr(), conns[i].LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap())
+		dialed[conns[i].LocalAddr().String()] = true
+		accepted[testnet.Accept(t, l).RemoteAddr().String()] = true
+	}
+	assert.Len(t, dialed, len(conns))
+	assert.Equal(t, dialed, accepted)
+}
+
+func TestRDMADialFromFixedPort(t *testing.T) {
+	begin(t)
+	l, spare := testnet.Listen(t, "rdma"), testnet.Listen(t, "rdma")
+	require.NoError(t, spare.Close())
+	d := sdpnet.Dialer{LocalAddr: spare.Addr()}
+	c, err := d.Dial("rdma", l.Addr().String())
+	require.NoError(t, err)
+	defer c.Close()
+	assert.Equal(t, spare.Addr().String(), c.LocalAddr().String())
+	assert.Equal(t, spare.Addr().String(), testnet.Accept(t, l).RemoteAddr().String())
+	_, err = d.Dial("rdma", l.Addr().String())
+	assert.ErrorIs(t, err, syscall.EADDRINUSE)
+}

@@ -1,0 +1,107 @@
+package rdma
+
+import (
+	"fmt"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	RecvDepth = recvDepth
+	SRQStart  = srqStart
+	CQStart   = cqStart
+)
+
+func replace[T any](t *testing.T, p *T, v T) {
+	old := *p
+	*p = v
+	t.Cleanup(func() { *p = old })
+}
+
+// Leftovers names what the package holds besides listeners and sentinels.
+func Leftovers() error {
+	if n := len(workspaces()); n > 0 {
+		return fmt.Errorf("%d workspaces", n)
+	}
+	devices.mu.Lock()
+	defer devices.mu.Unlock()
+	manager.mu.Lock()
+	defer manager.mu.Unlock()
+	for _, e := range manager.endpoints {
+		if d := e.device.Load(); e.onRequest == nil && (d == nil || d.sentinel != e) {
+			return fmt.Errorf("an endpoint at %v", e.route.Local)
+		}
+	}
+	return nil
+}
+
+// These three need a package that has no leftovers, at both ends of the test.
+
+// Pretend changes what the open devices are thought to be.
+func Pretend(t *testing.T, change func(*verbs.DeviceAttr)) {
+	devices.mu.Lock()
+	defer devices.mu.Unlock()
+	require.NotEmpty(t, devices.open)
+	for _, d := range devices.open {
+		attr := d.attr
+		change(&attr)
+		replace(t, &d.attr, attr)
+	}
+}
+
+// RefuseResize makes the resizing of completion queues fail.
+func RefuseResize(t *testing.T) {
+	replace(t, &resizeCQ, func(verbs.CQ, int) error { return syscall.EOPNOTSUPP })
+}
+
+// AwaitDisconnectsForEver turns a needless wait for a peer into a leak.
+func AwaitDisconnectsForEver(t *testing.T) { replace(t, &disconnectWait, time.Hour) }
+
+// QueueSizes lists the completion queues.
+func QueueSizes() (sizes []int) {
+	cqs, _ := workspaces()[0].queues()
+	for _, q := range cqs {
+		q.mu.Lock()
+		sizes = append(sizes, q.size)
+		q.mu.Unlock()
+	}
+	return sizes
+}
+
+// SharedBuffers counts the shared receive queue's buffers, and those on loan.
+func SharedBuffers() (total, lent int) {
+	_, s := workspaces()[0].queues()
+	if s == nil {
+		return 0, 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.buffers), s.lent
+}
+
+// Inline is the limit that the device has accepted.
+func (l *Link) Inline() int { return l.tx.inline }
+
+// Inject acts as if the device had reported an event for l or a queue of its.
+func (l *Link) Inject(kind verbs.AsyncType) {
+	event := verbs.AsyncEvent{Type: kind, Object: uintptr(l.qp), QPNum: l.qpNum}
+	if kind == verbs.SRQError {
+		event = verbs.AsyncEvent{Type: kind, Object: uintptr(l.rx.srq.handle)}
+	}
+	l.work.handle(event)
+}
+
+// Choke shrinks l's completion queue, and keeps it from being polled during f.
+// The function that f gets reports whether the queue has been found broken.
+func (l *Link) Choke(t *testing.T, f func(broken func() bool)) {
+	l.cq.drain()
+	l.cq.mu.Lock()
+	defer l.cq.mu.Unlock()
+	require.NoError(t, l.cq.handle.Resize(1))
+	f(l.cq.broken.Load)
+}
