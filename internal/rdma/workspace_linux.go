@@ -22,6 +22,8 @@ type workspace struct {
 	mu  sync.Mutex
 	cqs []*completionQueue
 	srq *sharedQueue // made for the first link that wants it
+
+	outages map[uint8]*outage // by port
 }
 
 func newWorkspace(d *device) (*workspace, error) {
@@ -29,7 +31,7 @@ func newWorkspace(d *device) (*workspace, error) {
 	if err != nil {
 		return nil, explain("making a protection domain", err)
 	}
-	w := &workspace{dev: d, domain: domain, pool: bufpool.New(domain)}
+	w := &workspace{dev: d, domain: domain, pool: bufpool.New(domain), outages: map[uint8]*outage{}}
 	w.inlineLimit.Store(maxInline)
 	_, fd := d.ctx.FDs()
 	if w.async, err = watch(fd, w.serveEvents); err != nil {
@@ -132,6 +134,8 @@ func (w *workspace) handle(event verbs.AsyncEvent) {
 	switch event.Type {
 	case verbs.DeviceFatal:
 		w.evictAll(errDeviceFatal)
+	case verbs.PortUp, verbs.PortDown:
+		w.portChanged(uint8(event.Object), event.Type == verbs.PortUp)
 	case verbs.SRQLowWater:
 		if ourSRQ {
 			srq.refill()

@@ -139,6 +139,11 @@ int sdpnet_async_event(sdpnet_handle ctx, struct sdpnet_async_event *out) {
 		return last_error();
 	out->type = e.event_type;
 	out->object = (sdpnet_handle)e.element;
+	if (e.event_type == ABI_IBV_EVENT_PORT_ACTIVE || e.event_type == ABI_IBV_EVENT_PORT_ERR) {
+		int port;
+		memcpy(&port, &e.element, sizeof port);
+		out->object = port;
+	}
 	// Until the event is acknowledged, its QP cannot be destroyed.
 	if ((e.event_type >= ABI_IBV_EVENT_QP_FATAL && e.event_type <= ABI_IBV_EVENT_PATH_MIG_ERR) ||
 	    e.event_type == ABI_IBV_EVENT_QP_LAST_WQE_REACHED)

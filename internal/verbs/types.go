@@ -227,6 +227,8 @@ const (
 	QPAccessError  AsyncType = 3
 	CommEstablish  AsyncType = 4
 	DeviceFatal    AsyncType = 8
+	PortUp         AsyncType = 9
+	PortDown       AsyncType = 10
 	SRQError       AsyncType = 14
 	SRQLowWater    AsyncType = 15
 	QPLastReceive  AsyncType = 16
@@ -235,7 +237,7 @@ const (
 // AsyncEvent is news from a device that belongs to no work request.
 type AsyncEvent struct {
 	Type   AsyncType
-	Object uintptr // the CQ, SRQ or QP; only to compare, since it may be gone
+	Object uintptr // the CQ, SRQ or QP; only to compare, since it may be gone. Or a port's number
 	QPNum  uint32  // for a QP's events
 }
 

@@ -65,7 +65,9 @@ func (p packet) number(t *testing.T, field string) int {
 // that match a display filter.
 func (c capture) packets(filter string, fields ...string) []packet {
 	c.t.Helper()
-	args := []string{"-n", "-r", c.save(), "-d", "infiniband,infiniband_sdp", "-Y", filter, "-T", "fields", "-E", "occurrence=f"}
+	args := []string{"-n", "-r", c.save(), "-d", "infiniband,infiniband_sdp", "-Y", filter,
+		"-o", "infiniband.try_heuristic_first:false", // or RPC over RDMA claims some messages
+		"-T", "fields", "-E", "occurrence=f"}
 	for _, f := range fields {
 		args = append(args, "-e", f)
 	}

@@ -34,6 +34,8 @@ func endless(t *testing.T) (receiver, sender *job) {
 // depends on the default keepalive.
 func TestLinkDown(t *testing.T) {
 	one, two := guests(t)
+	// On Linux 6.1, a disconnect while the link is down disables the whole device.
+	t.Cleanup(func() { two.run(t, "rdma link delete rxe0; %s", addDevice) })
 	_, port := one.serve(t, "peer echo -keepalive -1s", "")
 	unprobed := two.start(t, "exec peer hold -net rdma -keepalive -1s %s:%s", one.addr, port)
 	probed := two.start(t, "exec peer hold -net rdma -keepalive 1s %s:%s", one.addr, port)
