@@ -47,30 +47,34 @@ func (e *end) report(n int64, err error) string {
 // report the same on both.
 func TestOracle(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
-		scripts := testenv.Scale(100, 6)
+		scripts := testenv.Scale(100, 12)
 		if testenv.Long() {
 			scripts *= 50
 		}
 		if network != "rdma" {
-			runOracle(t, network, sdpnet.Options{}, scripts)
+			runOracle(t, network, sdpnet.Options{}, scripts, false)
 			return
 		}
-		for name, options := range map[string]sdpnet.Options{
-			"default":      {},
-			"read":         {ZeroCopy: sdpnet.ZeroCopyRead},
-			"write":        {ZeroCopy: sdpnet.ZeroCopyWrite},
-			"off":          {ZeroCopy: sdpnet.ZeroCopyOff},
-			"shared queue": {SharedReceiveQueue: true},
-		} {
-			t.Run(name, func(t *testing.T) { runOracle(t, network, options, scripts) })
+		// With a threshold, auto uses zero copy on Soft-RoCE too.
+		for _, mode := range []string{"auto", "read", "write", "off"} {
+			t.Run("zero copy "+mode, func(t *testing.T) {
+				t.Setenv("SDPNET_ZEROCOPY", mode)
+				uncopied := runOracle(t, network, sdpnet.Options{ZeroCopyThreshold: 8 << 10}, scripts, mode != "off")
+				t.Log("bytes not copied:", uncopied)
+				require.False(t, mode == "off" && uncopied > 0)
+			})
 		}
+		t.Run("default", func(t *testing.T) { runOracle(t, network, sdpnet.Options{}, scripts, false) })
+		t.Run("shared queue", func(t *testing.T) { runOracle(t, network, sdpnet.Options{SharedReceiveQueue: true}, scripts, false) })
 	})
 }
 
-func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int) {
+// runOracle returns how many bytes went uncopied. Not every script has a large
+// write that meets a Read, so with zeroCopy set it goes on until some have had one.
+func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int, zeroCopy bool) uint64 {
 	first, replay := testenv.Seed(t)
 	if replay {
-		scripts = 1
+		scripts, zeroCopy = 1, false
 	}
 	reference := testnet.Listen(t, "tcp")
 	dialTCP := func() (net.Conn, error) { return net.Dial("tcp", reference.Addr().String()) }
@@ -83,12 +87,19 @@ func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int
 		dialer := sdpnet.Dialer{Options: options, Timeout: testenv.Patience()}
 		dial = func() (net.Conn, error) { return dialer.Dial(network, subject.Addr().String()) }
 	}
-	for i := range scripts {
-		seed := first + uint64(i)
+	uncopied := func() uint64 { return sdpnet.ReadStats().Counters.BytesNotCopied }
+	start := uncopied()
+	for i, hits := 0, 0; i < scripts || zeroCopy && hits < scripts/2; i++ {
+		require.Less(t, i, 20*scripts, "only %d scripts used zero copy", hits)
+		seed, before := first+uint64(i), uncopied()
 		script := compose(seed)
 		want := perform(t, seed, script, reference, dialTCP, nil)
 		perform(t, seed, script, subject, dial, want)
+		if uncopied() > before {
+			hits++
+		}
 	}
+	return uncopied() - start
 }
 
 // perform runs script on a new connection and returns its reports. It fails
