@@ -87,6 +87,7 @@ func (l *Link) build(cfg *setup.Config) (err error) {
 	qp := verbs.QPConfig{PD: w.domain.PD(), Sends: sendDepth, Recvs: recvDepth}
 	if srq != nil {
 		l.rx.srq, l.rx.size, qp.SRQ = srq, srqBufferSize, srq.handle
+		srq.join()
 	} else {
 		l.rx.start(buffers[1:])
 	}

@@ -73,8 +73,10 @@ func TestRDMACancelLeavesNothing(t *testing.T) {
 	steps := map[string]func(*testing.T, *rdma.Request, net.Listener) func(){
 		"awaiting the reply": func(t *testing.T, r *rdma.Request, _ net.Listener) func() {
 			return func() {
-				_ = testnet.Do(t, func() error { <-r.Over(); return nil })
-				r.Close()
+				// The kernel says nothing of a request until it is answered.
+				if k := newLink(t, r.Endpoint, own); k.Accept(nil) == nil {
+					assert.ErrorIs(t, end(t, k), syscall.ECONNRESET)
+				}
 			}
 		},
 		"awaiting the proof": func(t *testing.T, r *rdma.Request, tcp net.Listener) func() {

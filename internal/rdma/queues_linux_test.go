@@ -47,6 +47,16 @@ func TestRDMASharedQueueRefillsAtLowWater(t *testing.T) {
 	until(t, "the refill", func() bool { total, _ = rdma.SharedBuffers(); return total == 2*rdma.SRQStart })
 }
 
+func TestRDMASharedQueueKeepsUpWithItsLinks(t *testing.T) {
+	begin(t)
+	addr, _ := listenBare(t, anyPort(t))
+	for range rdma.SRQStart + 1 {
+		linkTo(t, addr, shared)
+	}
+	total, _ := rdma.SharedBuffers()
+	assert.Equal(t, 2*rdma.SRQStart, total)
+}
+
 func TestRDMAHoardersCannotEmptySharedQueue(t *testing.T) {
 	begin(t, smallSharedQueue)
 	hoard(t)

@@ -195,6 +195,7 @@ func (r *receiver) free(pool *bufpool.Pool) {
 	first := r.released.Load()
 	if r.srq != nil {
 		r.giveShared(first, r.arrived.Load())
+		r.srq.links.Add(-1)
 		return
 	}
 	for i := range uint32(recvDepth) {

@@ -15,7 +15,8 @@ const (
 	srqBufferSize = bufpool.MaxSize / 4
 
 	// The queue doubles from srqStart buffers to srqLimit, or a quarter of the
-	// memlock limit, each time that it falls to its low-water mark: a quarter.
+	// memlock limit, each time that it falls to its low-water mark (a quarter)
+	// or has more links than buffers.
 	srqStart = 64
 	srqLimit = 1024
 
@@ -39,6 +40,9 @@ type sharedQueue struct {
 	handle verbs.SRQ
 	broken atomic.Bool
 	urgent atomic.Bool // links hold too many buffers
+	links  atomic.Int32
+
+	growing sync.Mutex // comes before mu
 
 	mu      sync.Mutex
 	buffers []bufpool.Buffer
@@ -100,6 +104,8 @@ func (s *sharedQueue) arm() error {
 // refill answers the low-water event. If memory is short, it pauses before it
 // asks for the next, which could come at once.
 func (s *sharedQueue) refill() {
+	s.growing.Lock()
+	defer s.growing.Unlock()
 	s.mu.Lock()
 	n := min(len(s.buffers), s.limit-len(s.buffers))
 	s.mu.Unlock()
@@ -109,6 +115,18 @@ func (s *sharedQueue) refill() {
 			defer s.mu.Unlock()
 			_ = s.arm() // the queue works without the event
 		})
+	}
+}
+
+// join counts a new link. The low-water event comes too late for a message on
+// every link at once, and a crowd of senders that try again slows the refill.
+func (s *sharedQueue) join() {
+	links := int(s.links.Add(1))
+	s.mu.Lock()
+	outnumbered := links == len(s.buffers)+1 && links <= s.limit
+	s.mu.Unlock()
+	if outnumbered {
+		s.refill()
 	}
 }
 

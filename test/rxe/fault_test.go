@@ -34,8 +34,9 @@ func endless(t *testing.T) (receiver, sender *job) {
 // depends on the default keepalive.
 func TestLinkDown(t *testing.T) {
 	one, two := guests(t)
-	// On Linux 6.1, a disconnect while the link is down disables the whole device.
-	t.Cleanup(func() { two.run(t, "rdma link delete rxe0; %s", addDevice) })
+	// On Linux 6.1, a disconnect while the link is down stops Soft-RoCE's connection
+	// manager for good, and the process that made it cannot exit.
+	pair.spoiled = true
 	_, port := one.serve(t, "peer echo -keepalive -1s", "")
 	unprobed := two.start(t, "exec peer hold -net rdma -keepalive -1s %s:%s", one.addr, port)
 	probed := two.start(t, "exec peer hold -net rdma -keepalive 1s %s:%s", one.addr, port)
@@ -43,15 +44,12 @@ func TestLinkDown(t *testing.T) {
 	probed.expect("holding")
 	receiver, sender := endless(t)
 
-	const up = "ip link set eth0 up; until rdma link show rxe0/1 | grep -q 'state ACTIVE'; do sleep 0.1; done"
-	two.change(t, "ip link set eth0 down", up)
-	for _, j := range []*job{sender, receiver} {
-		assert.Equal(t, 1, j.wait())
-		assert.Regexp(t, "connection timed out|connection reset", j.output())
-	}
+	two.run(t, "ip link set eth0 down")
+	assert.Regexp(t, "connection timed out|connection reset", sender.expect("write: "))
+	assert.Equal(t, 1, receiver.wait())
 	assert.Contains(t, receiver.output(), "connection timed out")
 
-	two.run(t, up)
+	two.run(t, "ip link set eth0 up; until rdma link show rxe0/1 | grep -q 'state ACTIVE'; do sleep 0.1; done")
 	for j, want := range map[*job]string{probed: "connection timed out|connection reset", unprobed: "^<nil>$"} {
 		j.signal("USR1")
 		assert.Equal(t, "left unread <nil>", j.expect("read"))

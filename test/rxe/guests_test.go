@@ -38,6 +38,7 @@ func TestMain(m *testing.M) {
 // machines are the two guests, and the folder that they share with us.
 type machines struct {
 	user     *testing.T
+	spoiled  bool // by the test, so the next needs new guests
 	dir      string
 	vm       *exec.Cmd
 	exited   chan struct{}
@@ -65,6 +66,8 @@ func guests(t *testing.T) (one, two *guest) {
 		t.Cleanup(func() {
 			if pair.user = nil; t.Failed() {
 				t.Log(pair.consoles())
+			}
+			if t.Failed() || pair.spoiled {
 				pair.stop() // what it left behind must not fail the others
 			}
 		})
@@ -207,7 +210,7 @@ func (g *guest) start(t *testing.T, format string, args ...any) *job {
 			quit := fmt.Sprintf("kill -QUIT -- -$(cat $OUT/%s/%s.pid)", filepath.Base(g.jobs), filepath.Base(j.base))
 			_ = publish(filepath.Join(g.jobs, strconv.Itoa(g.started)+".sh"), quit)
 			time.Sleep(2 * time.Second) // for Go's stacks; the guests are about to be stopped
-		} else if j.running() {
+		} else if j.running() && !pair.spoiled {
 			j.signal("KILL")
 			j.wait()
 		}
