@@ -17,7 +17,7 @@ func TestRDMAAdapters(t *testing.T) {
 	a, err := sdpnet.AdapterFor(addr)
 	require.NoError(t, err)
 	assert.Contains(t, a.Addrs, addr)
-	assert.DirExists(t, "/sys/class/infiniband/"+a.Name)
+	assert.DirExists(t, "/sys/class/infiniband/"+a.Name+"/ports")
 	assert.Positive(t, min(a.Limits.QueuePairs, a.Limits.QueueDepth, a.Limits.CompletionEntries, a.Limits.Regions, a.Ports[0].MTU))
 
 	all, err := sdpnet.Adapters()

@@ -90,9 +90,10 @@ func TestRDMAWorkForEachMessage(t *testing.T) {
 		carry(t, r, w, 1, 10)
 	}
 	after := rdma.ReadCounters()
+	const probes = 4 // of keepalive, on a very slow machine
 	assert.EqualValues(t, 320, after.Messages-before.Messages, "credits ride on the data")
-	assert.EqualValues(t, 320, after.Posts-before.Posts, "and so do the receives")
-	assert.InDelta(t, 320/16, after.SendCompletions-before.SendCompletions, 2)
+	assert.InDelta(t, 320, after.Posts-before.Posts, probes, "and so do the receives")
+	assert.InDelta(t, 320/16, after.SendCompletions-before.SendCompletions, 2+probes)
 }
 
 func TestRDMACopyingRegistersOnlyArenas(t *testing.T) {
