@@ -155,7 +155,7 @@ func (c *Conn) awaitTransfer(w *waiter, want link.Want) {
 		c.limitTransfer(t)
 	}
 	t.waiting = true
-	c.wait(w, want, false)
+	c.wait(w, want, c.out.pending == 0) // a spin would hold back what is due
 	t.waiting = false
 }
 

@@ -103,6 +103,7 @@ func (c *Conn) awaitPush(int) int {
 	}
 	in.window, in.landed = span, 0
 	c.owe(dueSinkAvail)
+	c.respond()
 	for recalled := false; in.window.Len > 0 && !c.ending.gone; {
 		switch {
 		case recalled || !c.stopping(w):

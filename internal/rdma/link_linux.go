@@ -134,6 +134,7 @@ func (l *Link) PrepareSpin(w link.Want) bool {
 		return false
 	}
 	l.spinWant = w
+	l.watchOp()
 	l.spinning.Store(true)
 	return true
 }
@@ -153,7 +154,7 @@ func (l *Link) Spin() {
 }
 
 func (l *Link) look() bool {
-	if l.ready(l.spinWant) {
+	if l.ready(l.spinWant) || l.watchedOpDone() {
 		return true
 	}
 	return l.cq.Poll() && l.ready(l.spinWant)

@@ -46,6 +46,11 @@ type directState struct {
 	// For LetRead and LetWrite. Each belongs to the call that has that region.
 	windows [2]*physreg.Window
 
+	// A spin also ends when the request that was out at its start has succeeded.
+	// The first of each pair is under the engine's lock, and the second the spinner's.
+	lastOp, spinOp uint32
+	opOut, spinOut bool
+
 	failedOp atomic.Uint64 // the ID of the last request of PostOps that failed
 }
 
@@ -109,6 +114,14 @@ func (l *Link) Register(ctx context.Context, b []byte, use link.Use) (_ link.Reg
 	return r, nil
 }
 
+func (l *Link) watchOp() {
+	d := &l.direct
+	d.opOut = d.opOut && !l.Completed(d.lastOp)
+	d.spinOp, d.spinOut = d.lastOp, d.opOut
+}
+
+func (l *Link) watchedOpDone() bool { return l.direct.spinOut && l.Completed(l.direct.spinOp) }
+
 func (l *Link) findPieceSize() {
 	l.direct.piece = maxPiece
 	if port, err := l.work.dev.ctx.QueryPort(l.ep.route.Port); err == nil && port.MaxMessage > 0 {
@@ -144,6 +157,7 @@ func (r *region) post(ops ...verbs.SendWR) bool {
 	seq, ok := r.l.PostOps(ops...)
 	if ok {
 		r.last, r.posted = seq, true
+		r.l.direct.lastOp, r.l.direct.opOut = seq, true
 	}
 	return ok
 }
