@@ -37,12 +37,12 @@ func (c *Conn) interrupted(w *waiter) error {
 	return nil
 }
 
-// wait blocks until something may have changed. It spins at most once for each
-// message that moves.
+// wait blocks until something may have changed. It spins once for each message
+// that moves, unless the link persists.
 func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	l := c.link
 	w.waiting = true
-	if spin && !c.spinning && w.spunAt != c.activity() && l.PrepareSpin(want) {
+	if spin && !c.spinning && (w.spunAt != c.activity() || persists(l)) && l.PrepareSpin(want) {
 		w.spunAt = c.activity()
 		c.spinning = true
 		c.lend()
@@ -62,6 +62,11 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	if c.ending.gone {
 		c.releaseEarly()
 	}
+}
+
+func persists(l link.Link) bool {
+	p, ok := l.(link.Persister)
+	return ok && p.Persist()
 }
 
 func (c *Conn) block(w *waiter, want link.Want) {

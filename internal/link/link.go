@@ -150,6 +150,13 @@ type Sleeper interface {
 	Wake()
 }
 
+// Persister is a link that may want to spin more than once for a message.
+type Persister interface {
+	// Persist reports whether to prepare another Spin, though no message has moved
+	// since the last. It says so a bounded number of times.
+	Persist() bool
+}
+
 // Witness is a link that can tell how much a peer had read when it died.
 type Witness interface {
 	// ReadMark is where the engine keeps its count of bytes read, until Close.

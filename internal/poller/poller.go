@@ -10,8 +10,9 @@ import (
 
 const (
 	// linger is how long the poller stays on a source after its last event. It
-	// outlasts a wake-up, or two sleeping ends would never catch each other awake.
-	linger = 100 * time.Microsecond
+	// outlasts a wake-up, or two sleeping ends would never catch each other awake,
+	// and a gRPC call's way through both programs.
+	linger = 200 * time.Microsecond
 
 	// pollerYield is how long an idle poller waits before it tries a yield.
 	pollerYield = 30 * time.Microsecond
@@ -20,7 +21,7 @@ const (
 	goschedEvery = 10 * time.Microsecond
 
 	// Wake-ups closer together than hotGap suggest that lingering would pay.
-	hotGap = 250 * time.Microsecond
+	hotGap = 400 * time.Microsecond
 )
 
 // Source is something with a doorbell that can also be polled.

@@ -115,6 +115,38 @@ func TestSpinsThatMissEndAndBecomeRare(t *testing.T) {
 	require.Zero(t, spinners.Load())
 }
 
+func TestEarnedSpinningIsBounded(t *testing.T) {
+	defer refreshProcs()
+	spinsAfter := func(processors int32, messages uint32) (spins int) {
+		var s Spinner
+		s.Earn(messages)
+		for again := true; again; again = s.Again() {
+			crowd.until.Store(0)
+			require.True(t, s.Begin())
+			require.False(t, s.Spin(func() bool {
+				procs.Store(processors)
+				return false
+			}))
+			spins++
+		}
+		s.End()
+		return spins
+	}
+	require.Equal(t, 1, spinsAfter(2, 0))
+	require.Equal(t, 1+5, spinsAfter(2, 100))
+	require.Equal(t, 1+int(maxEarned/spinLimit), spinsAfter(2, 1<<31))
+	require.Equal(t, 1, spinsAfter(1, 1<<31))
+}
+
+func TestLongWaitsAreACrowd(t *testing.T) {
+	const wait = 50 * time.Millisecond
+	var c crowding
+	for i := range time.Duration(3) {
+		c.noteLost(time.Second+i*wait, wait)
+	}
+	require.True(t, c.at(time.Second+2*wait))
+}
+
 func TestOnlySteadyLossIsACrowd(t *testing.T) {
 	const slice = 3 * time.Millisecond
 	var c crowding

@@ -30,7 +30,7 @@ const (
 	hogged = 700 * time.Microsecond
 
 	// crowdedDebt is the lost time that makes a crowd.
-	crowdedDebt = 8 * time.Millisecond
+	crowdedDebt = 12 * time.Millisecond
 
 	minCrowdedPause = 20 * time.Millisecond
 	maxCrowdedPause = time.Second
@@ -107,7 +107,7 @@ type crowding struct {
 	until atomic.Int64 // zero if not crowded
 
 	mu    sync.Mutex
-	debt  time.Duration // lost in yields, less a third of the time since
+	debt  time.Duration // lost in yields, less half of the time between them
 	as    time.Duration // when debt was right
 	pause time.Duration
 }
@@ -122,10 +122,10 @@ func (c *crowding) noteLost(t, d time.Duration) {
 	if t < c.as {
 		return
 	}
-	if c.debt -= (t - c.as) / 3; c.debt <= 0 {
+	if c.debt -= max(t-d-c.as, 0) / 2; c.debt <= 0 {
 		c.debt, c.pause = 0, 0
 	}
-	c.debt, c.as = c.debt+min(d, crowdedDebt/2), t
+	c.debt, c.as = c.debt+min(d, crowdedDebt/3), t
 	if c.debt < crowdedDebt {
 		return
 	}

@@ -1,6 +1,7 @@
 package poller
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -11,6 +12,13 @@ const (
 	// spinLimit bounds one spin.
 	spinLimit = 20 * time.Microsecond
 
+	// A message that was waited for by spinning earns this much further spinning,
+	// which is a fraction of what it would have cost through the kernel. A busy
+	// link thus rides out a pause of its peer. Were it to sleep, the kernel would
+	// tend to wake it on the peer's core, and leave both there for milliseconds.
+	earnedPerMessage = time.Microsecond
+	maxEarned        = 5 * time.Millisecond
+
 	// watchEvery is the longest that spinning leaves the network unwatched.
 	watchEvery = 4 * time.Millisecond
 
@@ -20,7 +28,7 @@ const (
 
 var (
 	spinners   atomic.Int32
-	lastWaiter atomic.Uint32 // the id of the Spinner that last called Begin
+	lastWaiter atomic.Uint32 // the id of the Spinner that last called Begin, until its End
 	spinnerIDs atomic.Uint32
 )
 
@@ -31,19 +39,25 @@ type Spinner struct {
 	spins uint32
 	tries backoff
 	core  yielder
+
+	earned time.Duration
+	again  bool // the last spin missed, and another has been paid for
 }
 
 // Begin reports whether to spin. If so, Spin must follow.
 func (s *Spinner) Begin() bool {
 	if s.id == 0 {
 		s.id = spinnerIDs.Add(1)
+		bequest.Lock()
+		s.spins, s.core = bequest.spins, bequest.core
+		bequest.Unlock()
+		s.core.sharing = 0 // the peer may be another
 	}
 	// Half of the processors stay with the program.
 	limit := max(procs.Load()/2, 1)
 	if limit == 1 && lastWaiter.Load() != s.id {
 		// Connections are taking turns, and the next is probably runnable.
-		lastWaiter.Store(s.id)
-		if shared.running.Load() {
+		if lastWaiter.Swap(s.id) != 0 && shared.running.Load() {
 			return false
 		}
 	}
@@ -64,8 +78,42 @@ func (s *Spinner) Spin(ready func() bool) bool {
 	}
 	hit := s.spin(ready)
 	spinners.Add(-1)
-	s.tries.record(hit)
+	// A program's only processor has other things to do.
+	if s.again = !hit && s.earned >= spinLimit && procs.Load() > 1; s.again {
+		s.earned -= spinLimit
+	} else {
+		s.tries.record(hit)
+	}
 	return hit
+}
+
+// Earn credits the link with messages that spinning has served.
+func (s *Spinner) Earn(messages uint32) {
+	s.earned = min(s.earned+time.Duration(messages)*earnedPerMessage, maxEarned)
+}
+
+// Again reports, once, that the last spin missed and has earned another.
+func (s *Spinner) Again() bool {
+	again := s.again
+	s.again = false
+	return again
+}
+
+// End says that the link has closed, and so is not the next to have its turn.
+func (s *Spinner) End() {
+	if s.id != 0 && lastWaiter.CompareAndSwap(s.id, 0) {
+		bequest.Lock()
+		bequest.spins, bequest.core = s.spins, s.core
+		bequest.Unlock()
+	}
+}
+
+// bequest is what a new Spinner takes over from the last that ended. Without it,
+// a run of short connections would spin without ever stopping to breathe.
+var bequest struct {
+	sync.Mutex
+	spins uint32
+	core  yielder
 }
 
 // watchedAt is when we last made sure that a thread is watching the network and

@@ -202,7 +202,8 @@ func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Dur
 }
 
 var (
-	_ link.Link    = (*Link)(nil)
-	_ link.Sleeper = (*Link)(nil)
-	_ link.Witness = (*Link)(nil)
+	_ link.Link      = (*Link)(nil)
+	_ link.Sleeper   = (*Link)(nil)
+	_ link.Persister = (*Link)(nil)
+	_ link.Witness   = (*Link)(nil)
 )

@@ -41,6 +41,12 @@ type Link struct {
 	spinFor, sleepFor watch
 	spinner           poller.Spinner
 
+	// Small messages earn longer spins. Large ones gain little by a core of their
+	// own, and lose much if it shares no cache with the peer's.
+	movedAtSpin uint32 // sent+received at the last PrepareSpin
+	earning     uint32 // what the current spin earns if it hits
+	bulky       bool   // a large message has moved since then
+
 	spoke   bool                 // the last message was ours, so an answer may be due
 	flowing bool                 // the current spin follows one of the peer's messages
 	awaited atomic.Pointer[cell] // what the last Arm is waiting for, until it is notified
@@ -157,6 +163,7 @@ func (l *Link) Commit(n int, _ bool) {
 	if l.inBulk {
 		at = l.reserved
 		l.head = at + bulkSpan(n)
+		l.bulky = l.bulky || n > maxMessage/2
 	}
 	c := &l.out[l.sent%cellCount]
 	if l.inBulk && n <= inlineSize {
@@ -228,6 +235,7 @@ func (l *Link) Next() ([]byte, error) {
 		return nil, fmt.Errorf("peer sent a message of %d bytes at offset %d, against limits of %d and %d: %w",
 			n, start, maxMessage, bulkSize, syscall.EPROTO)
 	}
+	l.bulky = l.bulky || n > maxMessage/2
 	return l.inBytes[start : start+n : start+n], nil
 }
 
@@ -289,6 +297,7 @@ func (l *Link) Close(how link.End) {
 		ended = endedGracefully
 	}
 	t := l.trunk
+	l.spinner.End()
 	// From the store on, the dialer may open the slot again. What we do to the
 	// new connection after that can only wake it for nothing.
 	l.slot.link.Store(nil)

@@ -27,6 +27,11 @@ func (l *Link) PrepareSpin(w link.Want) bool {
 		return false
 	}
 	l.spinFor, l.flowing = l.watch(w), !l.spoke
+	moved := l.sent + l.received
+	if l.earning = moved - l.movedAtSpin; l.bulky {
+		l.earning = 0
+	}
+	l.movedAtSpin, l.bulky = moved, false
 	if l.awaited.Load() == nil {
 		l.disarm()
 	}
@@ -46,12 +51,18 @@ func (l *Link) Spin() {
 			cpu.Pause()
 		}
 	}
-	l.spinner.Spin(func() bool {
+	hit := l.spinner.Spin(func() bool {
 		// Fetch the cell's second line beside the first, not after it.
 		cpu.PrefetchRead(next)
 		return l.ready(l.spinFor)
 	})
+	if hit {
+		l.spinner.Earn(l.earning)
+	}
 }
+
+// Persist implements link.Persister.
+func (l *Link) Persist() bool { return l.spinner.Again() }
 
 // Arm implements link.Link.
 func (l *Link) Arm(w link.Want) bool {
