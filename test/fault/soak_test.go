@@ -114,6 +114,10 @@ func startSoak(network, safe, doomed string, seed uint64) *soakClient {
 }
 
 func (s *soakClient) finish() (string, error) {
+	// A client may have been started only just now.
+	for end := time.Now().Add(testenv.Patience()); s.completed.Load() == 0 && time.Now().Before(end); {
+		time.Sleep(10 * time.Millisecond)
+	}
 	s.stop()
 	for _, w := range s.workers {
 		<-w.Done()
