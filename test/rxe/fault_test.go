@@ -45,25 +45,35 @@ func TestLinkDown(t *testing.T) {
 	receiver, sender := endless(t)
 
 	two.run(t, "ip link set eth0 down")
-	assert.Regexp(t, "connection timed out|connection reset", sender.expect("write: "))
+	// The receiver has half-closed, so a reset reads as EPIPE, as it does on TCP.
+	assert.Regexp(t, "connection timed out|broken pipe", sender.expect("write: "))
 	assert.Equal(t, 1, receiver.wait())
 	assert.Contains(t, receiver.output(), "connection timed out")
 
 	two.run(t, "ip link set eth0 up; until rdma link show rxe0/1 | grep -q 'state ACTIVE'; do sleep 0.1; done")
-	for j, want := range map[*job]string{probed: "connection timed out|connection reset", unprobed: "^<nil>$"} {
+	// Soft-RoCE on Linux 6.12 fails even the idle queue pairs of a port that goes down.
+	for j, want := range map[*job]string{probed: "connection timed out|connection reset", unprobed: "^<nil>$|connection reset"} {
 		j.signal("USR1")
 		assert.Equal(t, "left unread <nil>", j.expect("read"))
 		assert.Regexp(t, want, j.expect("exchange"))
 	}
 }
 
-// A host that has died takes packets and answers none.
+// A host that has died takes packets and answers none. A connection without
+// keepalive does not notice, and works if the host comes back.
 func TestKeepAliveFindsDeadHost(t *testing.T) {
 	one, two := guests(t)
 	server, port := one.serve(t, "peer echo -keepalive 1s", "")
 	two.start(t, "exec peer hold -net rdma %s:%s", one.addr, port).expect("holding")
+	_, port = one.serve(t, "peer echo -keepalive -1s", "")
+	unprobed := two.start(t, "exec peer hold -net rdma -keepalive -1s %s:%s", one.addr, port)
+	unprobed.expect("holding")
 	two.change(t, "tc qdisc add dev eth0 root netem loss 100%", "tc qdisc del dev eth0 root")
 	assert.Regexp(t, "^11 .*connection timed out$", server.expect("ended"))
+
+	two.run(t, "tc qdisc change dev eth0 root netem loss 0%%")
+	unprobed.signal("USR1")
+	assert.Equal(t, "<nil>", unprobed.expect("exchange"))
 }
 
 func TestKilledSenderIsAReset(t *testing.T) {
