@@ -205,35 +205,3 @@ func (l *Link) PostOps(ops ...verbs.SendWR) (seq uint32, ok bool) {
 // Completed reports whether the request numbered seq, and so every earlier one,
 // has succeeded. It needs no lock.
 func (l *Link) Completed(seq uint32) bool { return int32(l.tx.done.Load()-seq) >= 0 }
-
-// SetKeepAlive implements link.Remote. A probe costs less than telling whether
-// the link has been idle, so one goes out in every period.
-func (l *Link) SetKeepAlive(idle time.Duration) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	t := &l.tx
-	t.keepAlive = idle
-	switch {
-	case t.keepAliveTimer == nil && idle > 0:
-		t.keepAliveTimer = time.AfterFunc(idle, l.onKeepAlive)
-	case idle > 0:
-		t.keepAliveTimer.Reset(idle)
-	case t.keepAliveTimer != nil:
-		t.keepAliveTimer.Stop()
-	}
-}
-
-func (l *Link) onKeepAlive() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	t := &l.tx
-	if t.stopped || t.keepAlive <= 0 || l.cause.Load() != nil {
-		return
-	}
-	// A request that is still out is as good as a probe.
-	if l.Completed(t.signalled) {
-		t.probe()
-		l.flush()
-	}
-	t.keepAliveTimer.Reset(t.keepAlive)
-}
