@@ -121,7 +121,7 @@ func List(ctx context.Context) ([]Process, error) {
 }
 
 func serverNames() ([]string, error) {
-	f, err := os.Open("/proc/net/unix")
+	f, err := os.Open("/proc/thread-self/net/unix") // the main thread may be in another namespace
 	if err != nil {
 		return nil, err
 	}

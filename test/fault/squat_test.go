@@ -53,7 +53,8 @@ func rendezvousOf(t *testing.T, l net.Listener) (network, name string) {
 	inode := inodeOf(t, model)
 	// The table is no snapshot: a row is missed if others go while it is read.
 	testenv.Eventually(t, func() error {
-		table, err := os.ReadFile("/proc/net/unix")
+		// /proc/net is the main thread's, which another test may have moved for good.
+		table, err := os.ReadFile("/proc/thread-self/net/unix")
 		require.NoError(t, err)
 		for line := range strings.Lines(string(table)) {
 			if f := strings.Fields(line); len(f) == 8 && strings.HasPrefix(f[7], "@") && strings.HasSuffix(f[7], inode) {
