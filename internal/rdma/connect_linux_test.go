@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/testnet"
@@ -73,8 +74,16 @@ func TestRDMACancelLeavesNothing(t *testing.T) {
 	steps := map[string]func(*testing.T, *rdma.Request, net.Listener) func(){
 		"awaiting the reply": func(t *testing.T, r *rdma.Request, _ net.Listener) func() {
 			return func() {
-				// The kernel says nothing of a request until it is answered.
-				if k := newLink(t, r.Endpoint, own); k.Accept(nil) == nil {
+				// The kernel says nothing of a request until it is answered. The
+				// first step after it has heard of the withdrawal fails.
+				k, err := r.NewLink(&own)
+				if err != nil {
+					r.Close()
+					assert.ErrorIs(t, err, syscall.EINVAL)
+					return
+				}
+				defer k.Close(link.Abandon)
+				if k.Accept(nil) == nil {
 					assert.ErrorIs(t, end(t, k), syscall.ECONNRESET)
 				}
 			}

@@ -86,6 +86,9 @@ func linkTo(t *testing.T, remote netip.AddrPort, cfg setup.Config) *rdma.Link {
 
 func newLink(t *testing.T, e *rdma.Endpoint, cfg setup.Config) *rdma.Link {
 	l, err := e.NewLink(&cfg)
+	if err != nil {
+		e.Close() // or every later test would find it left over
+	}
 	require.NoError(t, err)
 	t.Cleanup(func() { l.Close(link.Abandon) })
 	return l
