@@ -141,6 +141,21 @@ func TestRDMACancelAtAnyMomentLeavesNothing(t *testing.T) {
 	awaitNothingLeft(t)
 }
 
+// The listener's link ends before the dialer's last handshake message is in.
+func TestRDMAEarlyEndReachesTheDialer(t *testing.T) {
+	begin(t, rdma.AwaitDisconnectsForEver)
+	addr, nextRequest := listenBare(t, anyPort(t))
+	for range 10 {
+		dialed := linkTo(t, addr, own)
+		connect := testnet.Go(func() error { _, err := dialed.Connect(t.Context(), nil); return err })
+		accepted := newLink(t, nextRequest().Endpoint, own)
+		require.NoError(t, accepted.AcceptAndFail())
+		if connect.Wait(t) == nil {
+			require.ErrorIs(t, end(t, dialed), syscall.ECONNRESET)
+		}
+	}
+}
+
 func TestRDMAManyDialsFromOneAddress(t *testing.T) {
 	begin(t)
 	l := testnet.Listen(t, "rdma")

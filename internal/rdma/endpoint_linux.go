@@ -89,6 +89,9 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		case e.events <- event:
 		default:
 		}
+		if l := e.link.Load(); l != nil && l.cause.Load() != nil {
+			e.disconnectAgain()
+		}
 		return
 	case verbs.DeviceRemoval:
 		if d := e.device.Load(); d != nil {
@@ -104,6 +107,16 @@ func (e *Endpoint) deliver(event verbs.Event) {
 	})
 	if l := e.link.Load(); l != nil {
 		l.fail(linkError(event))
+	}
+}
+
+// disconnectAgain is for a link that ended before the last step of its handshake
+// came. Until then the kernel takes a disconnect, but does not tell the peer.
+func (e *Endpoint) disconnectAgain() {
+	manager.mu.Lock() // keeps the ID and its queue pair from being destroyed
+	defer manager.mu.Unlock()
+	if manager.endpoints[e.id] == e {
+		_ = e.id.Disconnect() // failing that, destroying the ID tells the peer
 	}
 }
 

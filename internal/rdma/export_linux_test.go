@@ -105,3 +105,13 @@ func (l *Link) Choke(t *testing.T, f func(broken func() bool)) {
 	require.NoError(t, l.cq.handle.Resize(1))
 	f(l.cq.broken.Load)
 }
+
+// AcceptAndFail ends the link before this process can fetch the reply to it.
+func (l *Link) AcceptAndFail() error {
+	manager.mu.Lock()
+	defer manager.mu.Unlock()
+	err := l.Accept(nil)
+	l.fail(errOverrun)
+	l.end()
+	return err
+}
