@@ -38,10 +38,15 @@ func (d direct) Register(ctx context.Context, b []byte, use link.Use) (link.Regi
 	p.mu.Lock()
 	delay, fail := p.delay()+p.cfg.RegisterTime, p.mischief() || p.cfg.Unpinnable
 	p.mu.Unlock()
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case <-time.After(delay):
+	// Under synctest, a timer that is due at once can crash the race detector.
+	if delay > 0 {
+		select {
+		case <-ctx.Done():
+		case <-time.After(delay):
+		}
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
 	}
 	if fail {
 		return nil, errors.New("no memory to pin")
