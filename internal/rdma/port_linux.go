@@ -9,7 +9,7 @@ import (
 // stallLimit is longer than a device's own retries take.
 const stallLimit = 5 * time.Second
 
-// outage is a time for which a port is down. Links that stay idle outlive it. A
+// outage is a time for which a port is down. Links that stay idle may outlive it. A
 // device should fail those that send, but Soft-RoCE on Linux 6.1 leaves their
 // requests unanswered for ever, even once the port is back. So we time them too.
 type outage struct{ over atomic.Bool }

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"text/tabwriter"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 var (
@@ -95,7 +97,7 @@ func compare() error {
 	fmt.Fprintln(w, "row\tmedian\tleast\tmost\t")
 	for _, r := range chosen {
 		v := results[r.name]
-		fmt.Fprintf(w, "%s\t%.1f\t%.1f\t%.1f\t%s\n", r.name, median(v), slices.Min(v), slices.Max(v), r.unit)
+		fmt.Fprintf(w, "%s\t%.1f\t%.1f\t%.1f\t%s\n", r.name, bench.Median(v), slices.Min(v), slices.Max(v), r.unit)
 	}
 	fmt.Fprintln(w, "\nratio within each round\tmedian\tleast\tmost\ttarget")
 	for _, r := range ratios {
@@ -104,13 +106,8 @@ func compare() error {
 			v = append(v, results[r.ours][i]/results[r.theirs][i])
 		}
 		if len(v) > 0 {
-			fmt.Fprintf(w, "%s / %s\t%.2f\t%.2f\t%.2f\t%s\n", r.ours, r.theirs, median(v), slices.Min(v), slices.Max(v), r.target)
+			fmt.Fprintf(w, "%s / %s\t%.2f\t%.2f\t%.2f\t%s\n", r.ours, r.theirs, bench.Median(v), slices.Min(v), slices.Max(v), r.target)
 		}
 	}
 	return w.Flush()
-}
-
-func median(v []float64) float64 {
-	v = slices.Sorted(slices.Values(v))
-	return (v[(len(v)-1)/2] + v[len(v)/2]) / 2
 }
