@@ -14,7 +14,11 @@ import (
 var config = &setup.Config{}
 
 // acceptAll accepts every connection whose Hello can be read.
-type acceptAll struct{ links chan accepted }
+type acceptAll struct {
+	links chan accepted
+	// delays holds functions. Each runs in one Open, just before it accepts.
+	delays chan func()
+}
 
 type accepted struct {
 	link         *Link
@@ -27,6 +31,11 @@ func (a acceptAll) Open(l *Link, hello []byte) setup.Refusal {
 	theirs, err := sdp.ParseHello(hello)
 	if err != nil || len(a.links) == cap(a.links) {
 		return setup.RefusedMalformed
+	}
+	select {
+	case delay := <-a.delays:
+		delay()
+	default:
 	}
 	ours := sdp.NewHello(l, config)
 	if l.Accept(ours.AppendAck(nil), 4242) != nil {
@@ -67,7 +76,7 @@ type rig struct {
 }
 
 func newRig(t testing.TB, user uint32) *rig {
-	r := &rig{acceptAll: acceptAll{make(chan accepted, 256)}}
+	r := &rig{acceptAll: acceptAll{links: make(chan accepted, 256), delays: make(chan func(), 1)}}
 	a, b := socketPair(t)
 	done := welcome(t.Context(), b, user, r.acceptAll)
 	var err error

@@ -153,15 +153,41 @@ func TestReusedSlotStartsEmpty(t *testing.T) {
 	s2.link.Close(link.Graceful)
 }
 
+// requireNextDialIsItsOwn checks that nothing but a new dial gets accepted.
+func requireNextDialIsItsOwn(t *testing.T, r *rig) {
+	c, s := r.connect(t)
+	defer c.link.Close(link.Graceful)
+	defer s.link.Close(link.Graceful)
+	require.Equal(t, c.link.stamp, s.link.stamp)
+	require.Empty(t, r.links)
+}
+
+// The dialer gives up while the listener is deciding, and dials on the same slot
+// as the listener goes on.
 func TestAbandonedDialIsNeverAccepted(t *testing.T) {
+	r := newRig(t, 0)
+	for range 200 {
+		ctx, cancel := context.WithCancel(t.Context())
+		gaveUp := make(chan struct{})
+		r.delays <- func() {
+			cancel()
+			<-gaveUp
+		}
+		_, err := r.dial(ctx)
+		close(gaveUp)
+		require.ErrorIs(t, err, context.Canceled)
+		requireNextDialIsItsOwn(t, r)
+	}
+}
+
+// Either may win, but the two ends must agree on which did.
+func TestCancelRacesTheAnswer(t *testing.T) {
 	r := newRig(t, 0)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	abandoned := 0
 	for range 2000 {
 		c, err := r.dial(ctx)
 		if errors.Is(err, context.Canceled) {
-			abandoned++
 			continue
 		}
 		require.NoError(t, err)
@@ -170,12 +196,7 @@ func TestAbandonedDialIsNeverAccepted(t *testing.T) {
 		c.link.Close(link.Graceful)
 		s.link.Close(link.Graceful)
 	}
-	c, s := r.connect(t)
-	require.Equal(t, c.link.stamp, s.link.stamp)
-	require.Empty(t, r.links)
-	require.NotZero(t, abandoned)
-	c.link.Close(link.Graceful)
-	s.link.Close(link.Graceful)
+	requireNextDialIsItsOwn(t, r)
 }
 
 func TestTrunkOutlivesItsListener(t *testing.T) {
