@@ -58,6 +58,18 @@ func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
 	}, time.Minute, 50*time.Millisecond)
 }
 
+func TestServerThatOneReadingSkipsIsFound(t *testing.T) {
+	const row = "0000000000000000: 00000002 00000000 00010000 0001 01 4242 "
+	rows := []string{row + namePrefix + "a\n", row + namePrefix + "b\n", row + "@other\n"}
+	readings := 0
+	names, err := namesIn(func() ([]byte, error) {
+		readings++
+		return []byte(rows[readings%2] + rows[2]), nil
+	})
+	require.NoError(t, err)
+	require.Equal(t, []string{namePrefix + "a", namePrefix + "b"}, names)
+}
+
 func TestOnlyRootAndOurUserMayRead(t *testing.T) {
 	require.True(t, mayRead(0))
 	require.True(t, mayRead(uint32(os.Geteuid())))

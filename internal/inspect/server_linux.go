@@ -1,7 +1,6 @@
 package inspect
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -121,20 +120,29 @@ func List(ctx context.Context) ([]Process, error) {
 }
 
 func serverNames() ([]string, error) {
-	f, err := os.Open("/proc/thread-self/net/unix") // the main thread may be in another namespace
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
+	return namesIn(func() ([]byte, error) {
+		return os.ReadFile("/proc/thread-self/net/unix") // the main thread may be in another namespace
+	})
+}
+
+// namesIn finds the servers in the kernel's table of Unix sockets. That is no
+// snapshot: a row can be skipped when another socket closes during the reading.
+func namesIn(readTable func() ([]byte, error)) ([]string, error) {
+	const readings = 4
 	var names []string
-	lines := bufio.NewScanner(f)
-	for lines.Scan() {
-		if f := strings.Fields(lines.Text()); len(f) == 8 && strings.HasPrefix(f[7], namePrefix) {
-			names = append(names, f[7])
+	for range readings {
+		table, err := readTable()
+		if err != nil {
+			return nil, err
+		}
+		for line := range strings.Lines(string(table)) {
+			if f := strings.Fields(line); len(f) == 8 && strings.HasPrefix(f[7], namePrefix) {
+				names = append(names, f[7])
+			}
 		}
 	}
 	slices.Sort(names)
-	return slices.Compact(names), lines.Err()
+	return slices.Compact(names), nil
 }
 
 func query(ctx context.Context, name string) (p Process, err error) {
