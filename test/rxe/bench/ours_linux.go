@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -15,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/test/rxe/internal/pair"
 )
 
 // A workload runs between two new processes, through the public API.
@@ -58,7 +58,7 @@ func (w workload) measure() (float64, error) {
 }
 
 func (w workload) run(traced bool) (client, server report, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), pair.Patience)
 	defer cancel()
 	command := func(role string, more ...string) *exec.Cmd {
 		args := []string{"-role", role, "-addr", *host, "-time", span.String(), strconv.Itoa(slices.Index(workloads, w)), strconv.FormatBool(traced)}
@@ -115,13 +115,7 @@ func phases(c net.Conn, args []string, phase func(w workload, c net.Conn, buf []
 }
 
 func serve(args []string) error {
-	l, err := sdpnet.Listen("rdma", net.JoinHostPort(*host, "0"))
-	if err != nil {
-		return err
-	}
-	defer l.Close()
-	fmt.Println(l.Addr())
-	c, err := l.Accept()
+	c, err := pair.AcceptOne(*host, sdpnet.Options{})
 	if err != nil {
 		return err
 	}

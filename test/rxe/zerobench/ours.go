@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -13,10 +12,8 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/test/rxe/internal/pair"
 )
-
-// patience bounds one measurement.
-const patience = 2 * time.Minute
 
 // An order says what the sender is about to write. The receiver answers the last
 // transfer with its count of registrations.
@@ -52,13 +49,7 @@ func (m *memory) resize(c column, size int) (err error) {
 }
 
 func serve(col column) error {
-	l, err := (&sdpnet.ListenConfig{Options: col.options()}).Listen(context.Background(), "rdma", net.JoinHostPort(*host, "0"))
-	if err != nil {
-		return err
-	}
-	defer l.Close()
-	fmt.Println(l.Addr())
-	c, err := l.Accept()
+	c, err := pair.AcceptOne(*host, col.options())
 	if err != nil {
 		return err
 	}
@@ -113,7 +104,7 @@ func startSender(index int) (*sender, error) {
 	}
 	var address string
 	if _, err = fmt.Fscanln(out, &address); err == nil {
-		s.conn, err = (&sdpnet.Dialer{Options: s.options(), Timeout: patience}).Dial("rdma", address)
+		s.conn, err = (&sdpnet.Dialer{Options: s.options(), Timeout: pair.Patience}).Dial("rdma", address)
 	}
 	if err != nil {
 		_ = s.receiver.Process.Kill()
@@ -133,7 +124,7 @@ func (s *sender) measure(size int) (result, error) {
 	if err := s.resize(s.column, size); err != nil {
 		return result{}, err
 	}
-	if err := s.conn.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := s.conn.SetDeadline(time.Now().Add(pair.Patience)); err != nil {
 		return result{}, err
 	}
 	if _, err := s.run(max(transfers(size)/8, 2)); err != nil {
