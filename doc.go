@@ -25,8 +25,9 @@
 //
 // # Environment
 //
-//	SDPNET_TRANSPORTS  a comma list of shm, rdma and tcp, which narrows the choice
-//	SDPNET_ZEROCOPY    auto, read, write or off: the default for [Options.ZeroCopy]
-//	SDPNET_SRQ         1 turns on [Options.SharedReceiveQueue]
-//	SDPNET_DEBUG       1 logs decisions to standard error
+//	SDPNET_TRANSPORTS         a comma list of shm, rdma and tcp, which narrows the choice
+//	SDPNET_HANDSHAKE_TIMEOUT  a duration: the default for [Options.HandshakeTimeout]
+//	SDPNET_ZEROCOPY           auto, read, write or off: the default for [Options.ZeroCopy]
+//	SDPNET_SRQ                1 turns on [Options.SharedReceiveQueue]
+//	SDPNET_DEBUG              1 logs decisions to standard error
 package sdpnet

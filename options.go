@@ -30,8 +30,8 @@ type Options struct {
 	UpgradeUnix bool
 
 	// HandshakeTimeout is how long a dial waits for a fast path's peer before it
-	// goes on to TCP. The default is 300 ms, and it is never over a quarter of
-	// the time that the dial has left.
+	// goes on to TCP. The default is SDPNET_HANDSHAKE_TIMEOUT, or else 300 ms. It
+	// is never over a quarter of the time that the dial has left.
 	HandshakeTimeout time.Duration
 
 	// RDMAAnyAddress makes a "tcp" dial try RDMA toward any address, not only
@@ -113,6 +113,13 @@ func (o *Options) resolve(offered transportSet) (*settings, error) {
 			return nil, fmt.Errorf("SDPNET_ZEROCOPY is %q: use auto, read, write or off", name)
 		}
 		s.ZeroCopy = setup.ZeroCopy(i)
+	}
+	if text := os.Getenv("SDPNET_HANDSHAKE_TIMEOUT"); text != "" && o.HandshakeTimeout <= 0 {
+		d, err := time.ParseDuration(text)
+		if err != nil || d <= 0 {
+			return nil, fmt.Errorf("SDPNET_HANDSHAKE_TIMEOUT is %q: use a positive duration, such as 2s", text)
+		}
+		s.HandshakeTimeout = d
 	}
 	s.Fallback = s.allowed.has(TCP)
 	return s, nil

@@ -87,7 +87,7 @@ func explainSHM(ctx context.Context, err error) error {
 		return err
 	case errors.Is(err, unix.ETIMEDOUT):
 		u.Cause, u.Remedy = "the listener did not answer in time",
-			"resume it if it is stopped, raise its ulimit -n if it is out of descriptors, or raise Options.HandshakeTimeout"
+			"resume it if it is stopped, raise its ulimit -n if it is out of descriptors, or raise SDPNET_HANDSHAKE_TIMEOUT or Options.HandshakeTimeout"
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ETOOMANYREFS):
 		u.Cause, u.Remedy = "out of file descriptors", "raise the limit with ulimit -n"
 	case errors.Is(err, unix.ENOMEM):
