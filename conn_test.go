@@ -12,6 +12,8 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testenv"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m, nil) }
+
 // connect returns both ends of a connection on the given transport. For "tcp"
 // that is the fallback: our Dial to a plain listener.
 func connect(transport, host string) (client, server net.Conn, err error) {

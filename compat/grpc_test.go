@@ -22,6 +22,8 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testnet"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m, nil) }
+
 // mirror answers with the payloads that it gets.
 type mirror struct {
 	pb.UnimplementedTestServiceServer

@@ -32,6 +32,7 @@ func TestMain(m *testing.M) {
 		main()
 		os.Exit(0)
 	}
+	testenv.AwaitFastPaths()
 	os.Exit(m.Run())
 }
 

@@ -14,11 +14,12 @@ const roleVariable = "SDPNET_TEST_ROLE"
 // the test through [Say] and [Hear]. An error is printed and gives status 1.
 type Role func(args []string) error
 
-// Main is the body of a TestMain. It runs the tests, or in a process that a
-// test started, that process's role. It does not return.
+// Main is the body of a TestMain. It runs the tests, after [AwaitFastPaths], or
+// in a process that a test started, that process's role. It does not return.
 func Main(m *testing.M, roles map[string]Role) {
 	name := os.Getenv(roleVariable)
 	if name == "" {
+		AwaitFastPaths()
 		os.Exit(m.Run())
 	}
 	role, ok := roles[name]

@@ -42,6 +42,14 @@ func Scale[T any](normal, emulated T) T {
 // calls it a hang. It is no measure of speed.
 func Patience() time.Duration { return Scale(30*time.Second, 90*time.Second) }
 
+// AwaitFastPaths keeps the dials of this process and its children from falling
+// back to TCP only because the machine is busy.
+func AwaitFastPaths() {
+	if err := os.Setenv("SDPNET_HANDSHAKE_TIMEOUT", Patience().String()); err != nil {
+		panic(err)
+	}
+}
+
 // Seed returns the seed for a randomized test, and whether it is a replay.
 // A test that fails prints how to replay it.
 func Seed(t testing.TB) (seed uint64, replay bool) {

@@ -7,8 +7,11 @@ package testnet
 
 import (
 	"context"
+	"math/rand/v2"
 	"net"
+	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -16,8 +19,13 @@ import (
 	"github.com/sdpnet/sdpnet/internal/testenv"
 )
 
-// Auto stands for sdpnet's network "tcp", which chooses a transport itself.
-const Auto = "auto"
+const (
+	// Auto stands for sdpnet's network "tcp", which chooses a transport itself.
+	Auto = "auto"
+	// Hasty is Auto for a dial to a listener that may not answer, in spite of
+	// [testenv.AwaitFastPaths].
+	Hasty = "hasty"
+)
 
 // ListenAt listens on network.
 func ListenAt(network, address string) (net.Listener, error) {
@@ -32,13 +40,16 @@ func ListenAt(network, address string) (net.Listener, error) {
 
 // DialContext dials on network.
 func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	var d sdpnet.Dialer
 	switch network {
 	case "tcp":
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
 	case Auto:
 		network = "tcp"
+	case Hasty:
+		network, d.Options.HandshakeTimeout = "tcp", 300*time.Millisecond
 	}
-	return new(sdpnet.Dialer).DialContext(ctx, network, address)
+	return d.DialContext(ctx, network, address)
 }
 
 // DialTo dials on network, and gives up after [testenv.Patience].
@@ -58,6 +69,17 @@ func AnyPort(t testing.TB, network string) string {
 	return net.JoinHostPort(testenv.Host(t, network), "0")
 }
 
+// OwnPort is [AnyPort] for a test that gives its port up and counts on its
+// staying free. On loopback, no other test and no dialer has its IP address.
+func OwnPort(t testing.TB, network string) string {
+	t.Helper()
+	if address := AnyPort(t, network); network == "rdma" {
+		return address
+	}
+	octet := func() byte { return byte(1 + rand.IntN(254)) }
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, octet(), octet(), octet()}), 0).String()
+}
+
 // Listen returns a listener on a free port, which is closed with the test.
 func Listen(t testing.TB, network string) sdpnet.Listener {
 	t.Helper()
@@ -68,13 +90,13 @@ func Listen(t testing.TB, network string) sdpnet.Listener {
 }
 
 // Dial returns a connection that is closed with the test. Unless network is
-// Auto, it checks that the connection is on that transport.
+// Auto or Hasty, it checks that the connection is on that transport.
 func Dial(t testing.TB, network, address string) sdpnet.Conn {
 	t.Helper()
 	c, err := DialTo(network, address)
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
-	if network != Auto {
+	if network != Auto && network != Hasty {
 		require.Equal(t, network, sdpnet.TransportOf(c).String())
 	}
 	return c

@@ -176,7 +176,7 @@ func TestKillDialerInHandshake(t *testing.T) {
 // port. Dials meanwhile fail in TCP's ways, and then reach the new one.
 func TestKillAndRestartListener(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
-		address := testnet.AnyPort(t, network)
+		address := testnet.OwnPort(t, network)
 		for range rounds(20) {
 			server := start(t)
 			address = server.serve(network, address)
@@ -215,7 +215,7 @@ func TestKillListenerResetsTheUnaccepted(t *testing.T) {
 func TestRestartBesideDrainingPredecessor(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
 		old, successor := start(t), start(t)
-		address := old.serve(testnet.Auto, testnet.AnyPort(t, network))
+		address := old.serve(testnet.Auto, testnet.OwnPort(t, network))
 		draining := testnet.Dial(t, network, address)
 		require.NoError(t, testnet.RoundTrip(draining, 1, 10))
 		old.do("close-listener")

@@ -63,10 +63,10 @@ func TestListenerOutOfDescriptors(t *testing.T) {
 		server, client := start(t), start(t)
 		address := server.serve(testnet.Auto, testnet.AnyPort(t, network))
 		server.do("exhaust", spare)
-		client.do("dial", testnet.Auto, address) // as on TCP, it waits in the backlog
+		client.do("dial", testnet.Hasty, address) // as on TCP, it waits in the backlog
 		client.do("close")
 		if spare > 0 {
-			client.do("visit", testnet.Auto, address)
+			client.do("visit", testnet.Hasty, address)
 		}
 		server.do("relieve")
 		client.recovers(network, address)

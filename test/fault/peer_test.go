@@ -75,7 +75,7 @@ func dial(network, address string) (net.Conn, error) {
 	case "unix":
 		return net.Dial(network, address)
 	case upgradedUnix:
-		d := sdpnet.Dialer{Options: sdpnet.Options{UpgradeUnix: true, HandshakeTimeout: 5 * time.Second}}
+		d := sdpnet.Dialer{Options: sdpnet.Options{UpgradeUnix: true}}
 		return d.Dial("unix", address)
 	}
 	return testnet.DialTo(network, address)

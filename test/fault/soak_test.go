@@ -39,10 +39,7 @@ func TestSoak(t *testing.T) {
 	testenv.FastTransports(t, func(t *testing.T, network string) {
 		seed, _ := testenv.Seed(t)
 		random := rand.New(rand.NewPCG(seed, 0))
-		anyPort := testnet.AnyPort(t, network)
-		if network == "shm" {
-			anyPort = "127.0.83.1:0" // where nothing else takes the port of a dead server
-		}
+		anyPort := testnet.OwnPort(t, network)
 		server, client, doomedServer, doomedClient := start(t), start(t), start(t), start(t)
 		safe, doomed := server.serve(testnet.Auto, anyPort), doomedServer.serve(testnet.Auto, anyPort)
 		before := [2]usage{server.baseline(network, safe), client.baseline(network, safe)}
@@ -94,7 +91,7 @@ func startSoak(network, safe, doomed string, seed uint64) *soakClient {
 		random, address := rand.New(rand.NewPCG(seed, i)), []string{safe, doomed}[i%2]
 		s.workers = append(s.workers, testnet.Go(func() error {
 			for ctx.Err() == nil {
-				via := []string{network, network, network, testnet.Auto, "tcp"}[random.IntN(5)]
+				via := []string{network, network, network, testnet.Hasty, "tcp"}[random.IntN(5)]
 				err := s.session(random, via, address)
 				switch {
 				case err == nil:

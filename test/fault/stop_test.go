@@ -32,7 +32,7 @@ func TestDialStoppedListener(t *testing.T) {
 			}
 			before := number(server.do("accepted"))
 			server.Stop()
-			c := testnet.Dial(t, testnet.Auto, address)
+			c := testnet.Dial(t, testnet.Hasty, address)
 			require.NoError(t, testnet.Do(t, func() error { return new(testnet.Stream).Send(c, 100, 100) }))
 			server.Continue()
 			require.NoError(t, testnet.Do(t, func() error { return new(testnet.Stream).Receive(c, 100, 100) }))
@@ -92,11 +92,11 @@ func TestStoppedReader(t *testing.T) {
 		k := connect()
 		k.peer.Stop()
 		var out testnet.Stream
+		require.NoError(t, testnet.Do(t, func() error { return out.Send(k, 1000, 1000) }))
 		require.NoError(t, k.SetDeadline(time.Now().Add(testenv.Scale(100*time.Millisecond, time.Second))))
 		// Small writes: an uncopied one that a stopped peer cannot give back ends in a reset.
 		require.ErrorIs(t, testnet.Do(t, func() error { return out.Send(k, 1<<30, 1000) }), os.ErrDeadlineExceeded)
 		require.ErrorIs(t, testnet.Do(t, func() error { return new(testnet.Stream).Drain(k) }), os.ErrDeadlineExceeded)
-		require.Positive(t, out.Offset)
 		require.NoError(t, testnet.Do(t, k.Close))
 		k.peer.Continue()
 		require.Equal(t, fmt.Sprint(out.Offset), k.peer.do("drain"))

@@ -116,7 +116,7 @@ func TestClosingListenerResetsOnlyTheUnaccepted(t *testing.T) {
 func TestDialRacesListenerClose(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
 		for range testenv.Scale(40, 4) {
-			l := testnet.Listen(t, network)
+			l := listenOn(t, network, testnet.OwnPort(t, network))
 			go testnet.ServeEcho(l)
 			var dialers []*testnet.Call
 			for id := range 3 {
@@ -146,12 +146,8 @@ func TestDialRacesListenerClose(t *testing.T) {
 // Clients wait for a server to start by dialing again while they are refused.
 func TestDialRacesListen(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
-		host := testenv.Host(t, network)
-		if network != "rdma" {
-			host = "127.0.84.1" // not the dialer's address, so it cannot connect to itself
-		}
 		for range testenv.Scale(80, 4) {
-			l := listenOn(t, network, host+":0")
+			l := listenOn(t, network, testnet.OwnPort(t, network))
 			address := l.Addr().String()
 			require.NoError(t, l.Close())
 			dialer := testnet.Go(func() error {

@@ -61,7 +61,7 @@ func TestRemoteAddressesAreUnique(t *testing.T) {
 
 func TestNobodyListens(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
-		l := testnet.Listen(t, network)
+		l := listenOn(t, network, testnet.OwnPort(t, network))
 		address := l.Addr().String()
 		for range 5 {
 			a, b := testnet.Dial(t, network, address), testnet.Accept(t, l)
@@ -73,10 +73,7 @@ func TestNobodyListens(t *testing.T) {
 			require.Regexp(t, "^dial "+network+" "+address+": .*connection refused", err.Error())
 
 			// The port is free at once, though a connection of the old listener lives.
-			next, err := testnet.ListenAt(network, address)
-			require.NoError(t, err)
-			t.Cleanup(func() { next.Close() })
-			l = next.(sdpnet.Listener)
+			l = listenOn(t, network, address)
 			works(t, a, b)
 		}
 	})

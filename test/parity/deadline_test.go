@@ -90,7 +90,6 @@ func TestDeadlineStopsBusyTransfer(t *testing.T) {
 func TestTimedOutWriteCountsExactly(t *testing.T) {
 	onPair(t, func(t *testing.T, a, b sdpnet.Conn) {
 		sent := fill(t, a)
-		require.Positive(t, sent.Offset)
 		require.NoError(t, a.CloseWrite())
 		drained(t, b, sent)
 	})

@@ -161,7 +161,6 @@ func TestControlGuardsEveryPath(t *testing.T) {
 			nothingWaits(t, l)
 
 			seen, verdict = nil, nil
-			d.Options.HandshakeTimeout = testenv.Patience()
 			c, err := d.DialContext(ctx, network, l.Addr().String())
 			require.NoError(t, err)
 			defer c.Close()

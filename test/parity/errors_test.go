@@ -292,7 +292,7 @@ func TestErrorsNameTheNetworkAskedFor(t *testing.T) {
 	testenv.FastTransports(t, func(t *testing.T, network string) {
 		var fast sdpnet.Transport
 		require.NoError(t, fast.UnmarshalText([]byte(network)))
-		options := sdpnet.Options{Transports: []sdpnet.Transport{fast, sdpnet.TCP}, HandshakeTimeout: testenv.Patience()}
+		options := sdpnet.Options{Transports: []sdpnet.Transport{fast, sdpnet.TCP}}
 		for _, asked := range []string{"tcp", "tcp4", "sdp", network} {
 			l, err := (&sdpnet.ListenConfig{Options: options}).Listen(t.Context(), asked, testnet.AnyPort(t, network))
 			require.NoError(t, err)

@@ -134,7 +134,8 @@ func flood(c net.Conn, s *testnet.Stream) error {
 func fill(t *testing.T, c net.Conn) testnet.Stream {
 	t.Helper()
 	var s testnet.Stream
-	for before := int64(-1); s.Offset != before; {
+	// A pause of this process can outlast the deadline before the first byte.
+	for before := int64(0); s.Offset == 0 || s.Offset != before; {
 		before = s.Offset
 		require.NoError(t, c.SetWriteDeadline(time.Now().Add(testenv.Scale(50*time.Millisecond, time.Second))))
 		require.ErrorIs(t, s.Send(c, overfull, 256<<10), os.ErrDeadlineExceeded)

@@ -46,7 +46,7 @@ func startSite(t *testing.T, network, protocol string, handler http.HandlerFunc)
 	protocols.SetHTTP2(protocol == "h2")
 	protocols.SetUnencryptedHTTP2(protocol == "h2c")
 	s := &httptest.Server{
-		Listener: testnet.Listen(t, network), EnableHTTP2: protocol == "h2",
+		Listener: listenOn(t, network, testnet.OwnPort(t, network)), EnableHTTP2: protocol == "h2",
 		Config: &http.Server{
 			Handler: handler, Protocols: protocols, ErrorLog: log.New(io.Discard, "", 0),
 			ConnContext: func(ctx context.Context, c net.Conn) context.Context {

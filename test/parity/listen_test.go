@@ -156,7 +156,7 @@ func TestKeepAliveOfPlainConnections(t *testing.T) {
 
 func TestUpgrade(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, network string) {
-		plain := listenOn(t, "tcp", testnet.AnyPort(t, network)).(*net.TCPListener)
+		plain := listenOn(t, "tcp", testnet.OwnPort(t, network)).(*net.TCPListener)
 		address := plain.Addr().String()
 		early := testnet.Dial(t, testnet.Auto, address)
 

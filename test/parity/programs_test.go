@@ -78,7 +78,7 @@ func TestOnePortServesUsAndCurl(t *testing.T) {
 			choices["rdma"] = []sdpnet.Transport{sdpnet.RDMA, sdpnet.TCP}
 		}
 		for want, transports := range choices {
-			dialer := sdpnet.Dialer{Options: sdpnet.Options{Transports: transports, HandshakeTimeout: testenv.Patience()}}
+			dialer := sdpnet.Dialer{Options: sdpnet.Options{Transports: transports}}
 			client := &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}}
 			defer client.CloseIdleConnections()
 			got, err := body(client.Get(url))
@@ -97,9 +97,9 @@ func TestRedisServer(t *testing.T) {
 	testenv.FastTransports(t, func(t *testing.T, network string) {
 		redis := testenv.Program(t, "redis-server")
 		password := rand.Text() // an adapter's address is open to other hosts
-		free := listenOn(t, "tcp", testnet.AnyPort(t, network))
+		free := listenOn(t, "tcp", testnet.OwnPort(t, network))
 		require.NoError(t, free.Close())
-		server := exec.Command(redis, "--bind", testenv.Host(t, network), "--port", portOf(free),
+		server := exec.Command(redis, "--bind", free.Addr().(*net.TCPAddr).IP.String(), "--port", portOf(free),
 			"--requirepass", password, "--save", "", "--dir", t.TempDir())
 		require.NoError(t, server.Start())
 		defer func() {

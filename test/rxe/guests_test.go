@@ -21,7 +21,7 @@ import (
 
 // patience is a watchdog against hangs. The guests are emulated, and may share
 // their processors with much else.
-const patience = 40 * time.Second
+const patience = 3 * time.Minute
 
 // roles are programs for the guests, which run them as "peer ROLE ARG...".
 var roles = map[string]testenv.Role{"agent": agent}

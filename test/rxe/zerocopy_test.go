@@ -67,7 +67,7 @@ func TestZeroCopyModesOnTheWire(t *testing.T) {
 		t.Run(mode, func(t *testing.T) {
 			var got carried
 			// On a busy machine the reader may be late for every offer, which is no fault.
-			for range 5 {
+			for range 20 {
 				c := startCapture(t)
 				transfer{network: "rdma", env: "SDPNET_ZEROCOPY=" + mode, up: size}.run(t)
 				got = c.carried()

@@ -209,7 +209,7 @@ func TestRDMAKeyOpensOnlyItsTransfer(t *testing.T) {
 			for name, misuse := range misuses {
 				t.Run(kind+" "+name, func(t *testing.T) {
 					// The victim's disconnect may overtake the device's own report.
-					for range 5 {
+					for range 50 {
 						r := newRogue(t, setup.ZeroCopyRead)
 						g, mine := open(r), make([]byte, grantSize)
 						require.NoError(t, r.touch(g.use, g.span, mine), "the key opens what was offered")

@@ -26,6 +26,7 @@ func TestMain(m *testing.M) {
 		main()
 		os.Exit(0)
 	}
+	testenv.AwaitFastPaths()
 	os.Exit(m.Run())
 }
 
@@ -66,7 +67,7 @@ func TestFallbackIsNotTakenForSharedMemory(t *testing.T) {
 	res, out, err := briefly(t, "-run", "^pingpong-1$", "-only", "shm,tcp")
 	require.Error(t, err)
 	assert.Contains(t, out, "shm FAILED: client: the connection did not use shared memory")
-	assert.Contains(t, out, "With SDPNET_TRANSPORTS=tcp")
+	assert.Regexp(t, "With .*SDPNET_TRANSPORTS=tcp", out)
 	assert.NotContains(t, res.Rows[0].Lines[0].Rounds, shm)
 	assert.Contains(t, res.Rows[0].Lines[0].Rounds, tcp)
 }
