@@ -176,6 +176,6 @@ func (d *rdmaDial) handshake(ctx context.Context, l *rdma.Link, port *proofPort,
 		return theirs, &setup.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: fmt.Errorf("%w: %w", errUnproven, err)}
 	}
 	return theirs, d.wait(ctx, errNoProof, func(ctx context.Context) error {
-		return port.challenge(ctx, d.remote, proofOf(ours.Nonce))
+		return port.challenge(ctx, d.remote, proofOf(ours.Nonce), l.Over())
 	})
 }

@@ -98,14 +98,25 @@ func (p *proofPort) abandon(expected bool) {
 	}
 }
 
-// challenge connects to remote and checks that it says want.
-func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want []byte) error {
+// challenge connects to remote and checks that it says want. The end of the RDMA
+// link counts as a reset: the kernel of a listener that is just closing may drop
+// the connection without one, and we send nothing that would draw it.
+func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want []byte, linkOver <-chan struct{}) error {
 	raw, err := p.file.SyscallConn()
 	if err != nil {
 		return err
 	}
 	_ = p.file.SetDeadline(time.Now().Add(rdmaHandshakeLimit))
-	defer context.AfterFunc(ctx, func() { _ = p.file.SetDeadline(time.Unix(1, 0)) })()
+	waiting, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	go func() {
+		select {
+		case <-linkOver:
+			stop(syscall.ECONNRESET)
+		case <-waiting.Done():
+		}
+		_ = p.file.SetDeadline(time.Unix(1, 0))
+	}()
 
 	_ = raw.Control(func(fd uintptr) { err = unix.Connect(int(fd), proofSockaddr(remote)) })
 	got := make([]byte, len(want))
@@ -120,6 +131,9 @@ func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want [
 		_ = unix.Bind(int(fd), proofSockaddr(p.addr))
 	})
 
+	if os.IsTimeout(err) && waiting.Err() != nil {
+		err = context.Cause(waiting)
+	}
 	errno, isErrno := errors.AsType[syscall.Errno](err)
 	switch {
 	case err == nil && bytes.Equal(got, want):

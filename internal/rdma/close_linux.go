@@ -48,6 +48,9 @@ type ending struct {
 // Hold makes Close close c too.
 func (l *Link) Hold(c io.Closer) { l.held = c }
 
+// Over is closed when the connection manager reports the peer or the device gone.
+func (l *Link) Over() <-chan struct{} { return l.ep.over }
+
 func (l *Link) poke() {
 	select {
 	case l.wake <- struct{}{}:

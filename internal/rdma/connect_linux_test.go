@@ -141,6 +141,23 @@ func TestRDMACancelAtAnyMomentLeavesNothing(t *testing.T) {
 	awaitNothingLeft(t)
 }
 
+// A TCP connection that races with its listener's close can be left with no
+// answer and no reset.
+func TestRDMADialStopsAwaitingTheProofWhenItsLinkEnds(t *testing.T) {
+	begin(t)
+	tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
+	require.NoError(t, err)
+	defer tcp.Close()
+	addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+	dial := startDial(t.Context(), addr.String())
+	k, err := nextRequest().NewLink(&own)
+	require.NoError(t, err)
+	require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
+	testnet.Accept(t, tcp)
+	k.Close(link.Abandon)
+	require.ErrorIs(t, dial.Wait(t), syscall.ECONNRESET)
+}
+
 // The listener's link ends before the dialer's last handshake message is in.
 func TestRDMAEarlyEndReachesTheDialer(t *testing.T) {
 	begin(t, rdma.AwaitDisconnectsForEver)
