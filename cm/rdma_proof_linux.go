@@ -133,6 +133,8 @@ func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want [
 
 	if os.IsTimeout(err) && waiting.Err() != nil {
 		err = context.Cause(waiting)
+	} else if errors.Is(err, io.EOF) {
+		err = syscall.ECONNRESET // as from a listener that died a moment sooner
 	}
 	errno, isErrno := errors.AsType[syscall.Errno](err)
 	switch {

@@ -141,21 +141,31 @@ func TestRDMACancelAtAnyMomentLeavesNothing(t *testing.T) {
 	awaitNothingLeft(t)
 }
 
-// A TCP connection that races with its listener's close can be left with no
-// answer and no reset.
-func TestRDMADialStopsAwaitingTheProofWhenItsLinkEnds(t *testing.T) {
-	begin(t)
-	tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
-	require.NoError(t, err)
-	defer tcp.Close()
-	addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
-	dial := startDial(t.Context(), addr.String())
-	k, err := nextRequest().NewLink(&own)
-	require.NoError(t, err)
-	require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
-	testnet.Accept(t, tcp)
-	k.Close(link.Abandon)
-	require.ErrorIs(t, dial.Wait(t), syscall.ECONNRESET)
+// A listener that closes or dies during the proof is a reset, whichever of its
+// two connections shows it. The kernel may leave the TCP one with no word at all.
+func TestRDMAListenerGoesDuringTheProof(t *testing.T) {
+	for name, leave := range map[string]func(*testing.T, *rdma.Link, net.Conn){
+		"the link ends": func(_ *testing.T, k *rdma.Link, _ net.Conn) { k.Close(link.Abandon) },
+		"TCP ends": func(t *testing.T, k *rdma.Link, c net.Conn) {
+			c.Close()
+			assert.ErrorIs(t, end(t, k), syscall.ECONNRESET)
+			k.Close(link.Abandon)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			begin(t)
+			tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
+			require.NoError(t, err)
+			defer tcp.Close()
+			addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+			dial := startDial(t.Context(), addr.String())
+			k, err := nextRequest().NewLink(&own)
+			require.NoError(t, err)
+			require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
+			leave(t, k, testnet.Accept(t, tcp))
+			require.ErrorIs(t, dial.Wait(t), syscall.ECONNRESET)
+		})
+	}
 }
 
 // The listener's link ends before the dialer's last handshake message is in.
