@@ -32,7 +32,8 @@ type Listener interface {
 
 	// File returns a copy of the kernel's listening socket. A process that
 	// inherits it can Upgrade it, and takes over the fast paths once this
-	// listener has closed.
+	// listener has closed. Unlike package net's, the copy stays in non-blocking
+	// mode when its Fd method is called, as by os/exec.
 	File() (*os.File, error)
 }
 
@@ -159,5 +160,10 @@ func (l *listener) SetDeadline(t time.Time) error {
 
 func (l *listener) File() (*os.File, error) {
 	defer runtime.KeepAlive(l)
-	return l.m.plain.File()
+	f, err := l.m.plain.File()
+	if err != nil {
+		return nil, err
+	}
+	f, err = keepNonBlocking(f)
+	return f, l.opError("file", err)
 }

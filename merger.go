@@ -209,8 +209,8 @@ func (m *merger) close() error {
 	m.wanted.Signal()
 	m.mu.Unlock()
 
-	// This waits for acceptPlain, which is stuck if a File's user has made the
-	// socket blocking. The poller needs mu meanwhile.
+	// This waits for acceptPlain, which is stuck if a process that shares the
+	// socket has made it blocking. The poller needs mu meanwhile.
 	err := m.plain.Close()
 	<-m.plainDone
 

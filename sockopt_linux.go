@@ -1,6 +1,8 @@
 package sdpnet
 
 import (
+	"cmp"
+	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -24,4 +26,21 @@ func v6only(raw syscall.RawConn) bool {
 		only, _ = unix.GetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
 	})
 	return only == 1
+}
+
+// keepNonBlocking replaces a file from package net with one whose Fd method
+// leaves the mode alone. All copies of a socket share that mode, and an accept
+// that blocks in the kernel cannot be called off.
+func keepNonBlocking(f *os.File) (*os.File, error) {
+	defer f.Close()
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var copied int
+	ctlErr := raw.Control(func(fd uintptr) { copied, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err := cmp.Or(ctlErr, os.NewSyscallError("fcntl", err)); err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(copied), f.Name()), nil
 }

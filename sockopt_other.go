@@ -2,7 +2,12 @@
 
 package sdpnet
 
-import "syscall"
+import (
+	"os"
+	"syscall"
+)
 
 func steered(syscall.RawConn) bool { return false }
 func v6only(syscall.RawConn) bool  { return false }
+
+func keepNonBlocking(f *os.File) (*os.File, error) { return f, nil }

@@ -9,8 +9,10 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/testenv"
 	"github.com/sdpnet/sdpnet/internal/testnet"
 )
 
@@ -58,6 +60,22 @@ func TestListenerThatStoppedAcceptingLeavesClientsToItsHeir(t *testing.T) {
 			})
 		})
 	}
+}
+
+// os/exec and net.FileListener call Fd. If that made the shared socket blocking,
+// the listener's own accept could hold up Close until the next client.
+func TestFileLeavesTheSocketNonBlocking(t *testing.T) {
+	testenv.FastTransports(t, func(t *testing.T, network string) {
+		file, err := testnet.Listen(t, network).File()
+		require.NoError(t, err)
+		defer file.Close()
+		status, err := unix.FcntlInt(file.Fd(), unix.F_GETFL, 0)
+		require.NoError(t, err)
+		require.NotZero(t, status&unix.O_NONBLOCK)
+		flags, err := unix.FcntlInt(file.Fd(), unix.F_GETFD, 0)
+		require.NoError(t, err)
+		require.Equal(t, unix.FD_CLOEXEC, flags)
+	})
 }
 
 func TestCloseDuringAcceptLosesNoClient(t *testing.T) {
