@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"context"
 	"net"
+	"net/netip"
 	"os"
 	"syscall"
 	"testing"
@@ -63,6 +64,15 @@ func TestRDMAListenerRejectsBadHellos(t *testing.T) {
 	roundTrip(t, testnet.Dial(t, "rdma", l.Addr().String()), 10)
 }
 
+// listenSilently holds one port for both TCP and RDMA, and answers on neither.
+func listenSilently(t *testing.T) (net.Listener, netip.AddrPort, func() *rdma.Request) {
+	tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
+	require.NoError(t, err)
+	t.Cleanup(func() { tcp.Close() })
+	addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+	return tcp, addr, nextRequest
+}
+
 func descriptors(t *testing.T) int {
 	open, err := os.ReadDir("/proc/self/fd")
 	require.NoError(t, err)
@@ -104,10 +114,7 @@ func TestRDMACancelLeavesNothing(t *testing.T) {
 	}
 	for name, reach := range steps {
 		leavesNothing(name, func(t *testing.T) {
-			tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
-			require.NoError(t, err)
-			defer tcp.Close()
-			addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+			tcp, addr, nextRequest := listenSilently(t)
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
 			dial := startDial(ctx, addr.String())
@@ -154,10 +161,7 @@ func TestRDMAListenerGoesDuringTheProof(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			begin(t)
-			tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
-			require.NoError(t, err)
-			defer tcp.Close()
-			addr, nextRequest := listenBare(t, tcp.Addr().(*net.TCPAddr).AddrPort())
+			tcp, addr, nextRequest := listenSilently(t)
 			dial := startDial(t.Context(), addr.String())
 			k, err := nextRequest().NewLink(&own)
 			require.NoError(t, err)
