@@ -134,8 +134,9 @@ func flood(c net.Conn, s *testnet.Stream) error {
 func fill(t *testing.T, c net.Conn) testnet.Stream {
 	t.Helper()
 	var s testnet.Stream
-	// A pause of this process can outlast the deadline before the first byte.
-	for before := int64(0); s.Offset == 0 || s.Offset != before; {
+	// The first byte has no deadline, which a pause of this process could outlast.
+	require.NoError(t, testnet.Do(t, func() error { return s.Send(c, 1, 1) }))
+	for before := int64(0); s.Offset != before; {
 		before = s.Offset
 		require.NoError(t, c.SetWriteDeadline(time.Now().Add(testenv.Scale(50*time.Millisecond, time.Second))))
 		require.ErrorIs(t, s.Send(c, overfull, 256<<10), os.ErrDeadlineExceeded)
