@@ -9,7 +9,7 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m, nil) }

@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
-	"github.com/sdpnet/sdpnet/internal/route"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -71,7 +71,7 @@ func rdmaSource(local, remote netip.AddrPort, cfg *setup.Config) (netip.AddrPort
 	case cfg.Fallback && local.Port() != 0:
 		return local, errRDMAFixedPort
 	}
-	way, _ := route.To(to) // without it, the kernel chooses and only private addresses count
+	way, _ := host.RouteTo(to) // without it, the kernel chooses and only private addresses count
 	if cfg.Fallback && !cfg.AnyAddress && !way.OnLink && !to.IsPrivate() {
 		return local, errRDMAPublic
 	}

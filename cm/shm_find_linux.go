@@ -7,13 +7,12 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/internal/route"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 )
@@ -96,7 +95,7 @@ func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.
 
 // share returns the trunk of key, which it makes unless another dial has begun to.
 // If that dial runs out of time or is cancelled, this one goes on in its place.
-func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr, owner route.Listener, patience time.Duration) (*trunk, error) {
+func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr, owner host.Listener, patience time.Duration) (*trunk, error) {
 	for until := time.Now().Add(patience); ; {
 		tt.mu.Lock()
 		t := tt.all[key]
@@ -138,7 +137,7 @@ func (t *trunk) await(ctx context.Context, patience time.Duration) error {
 	}
 }
 
-func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner route.Listener, patience time.Duration) {
+func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner host.Listener, patience time.Duration) {
 	defer close(t.ready)
 	var made *shm.Trunk
 	fd, err := meet(owner)
@@ -170,24 +169,24 @@ var errNotLocal = &setup.Unavailable{Cause: "the address is not this host's", Re
 
 // lookUp asks the kernel which source address and which listener a TCP
 // connection to remote would have.
-func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, route.Listener, error) {
-	r, err := route.To(remote.Addr())
+func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Listener, error) {
+	r, err := host.RouteTo(remote.Addr())
 	if _, unroutable := err.(unix.Errno); unroutable { //nolint:errorlint // only the kernel's answer is bare
-		return source, route.Listener{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
+		return source, host.Listener{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
 	}
 	switch {
 	case err != nil:
-		return source, route.Listener{}, err
+		return source, host.Listener{}, err
 	case !r.Local:
-		return source, route.Listener{}, errNotLocal
+		return source, host.Listener{}, errNotLocal
 	case !source.IsValid() && r.Source.IsValid():
 		source = r.Source
 	case !source.IsValid():
 		source = remote.Addr()
 	case source.Is4() != remote.Addr().Is4() || !isLocal(source):
-		return source, route.Listener{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
+		return source, host.Listener{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
 	}
-	owner, err := route.FindListener(source, remote)
+	owner, err := host.FindListener(source, remote)
 	if errors.Is(err, unix.ENOENT) {
 		err = errNoListener
 	}
@@ -205,13 +204,13 @@ func isLocal(a netip.Addr) bool {
 	if a.IsLoopback() {
 		return true
 	}
-	r, err := route.To(a)
+	r, err := host.RouteTo(a)
 	return err == nil && r.Local
 }
 
 // meet connects to the listener's rendezvous socket, and checks that it belongs
 // to the user who owns the TCP socket.
-func meet(owner route.Listener) (int, error) {
+func meet(owner host.Listener) (int, error) {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return -1, os.NewSyscallError("socket", err)
@@ -250,7 +249,7 @@ func checkOwner(fd int, owner uint32) error {
 			Remedy: "have the server make its socket as the user that it runs as",
 			Err:    unix.EACCES,
 		}
-	case owner == overflowUID() && !allUIDsMapped():
+	case !host.NamesOneUser(owner):
 		return &setup.Unavailable{
 			Cause:  "no proof of the listener: its user is not mapped in this user namespace",
 			Remedy: "map the server's user into the namespace",
@@ -258,19 +257,4 @@ func checkOwner(fd int, owner uint32) error {
 		}
 	}
 	return nil
-}
-
-// overflowUID is how the kernel shows a user that our namespace does not map.
-var overflowUID = sync.OnceValue(func() uint32 {
-	b, _ := os.ReadFile("/proc/sys/kernel/overflowuid")
-	if n, err := strconv.ParseUint(strings.TrimSpace(string(b)), 10, 32); err == nil {
-		return uint32(n)
-	}
-	return 65534
-})
-
-func allUIDsMapped() bool {
-	b, _ := os.ReadFile("/proc/self/uid_map")
-	f := strings.Fields(string(b))
-	return len(f) == 3 && f[2] == "4294967295"
 }

@@ -14,9 +14,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/memlink"
 	"github.com/sdpnet/sdpnet/internal/meter"
 	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
 // Tests run in synctest bubbles: time is virtual, and a lost wake-up shows as a

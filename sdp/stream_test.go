@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/memlink"
+	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
 func TestConfirm(t *testing.T) {

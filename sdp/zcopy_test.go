@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/memlink"
 	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
 var directModes = map[string]setup.ZeroCopy{"read": setup.ZeroCopyRead, "write": setup.ZeroCopyWrite}

@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // ampleMemlock is enough for a thousand RDMA connections.
@@ -67,7 +69,7 @@ func memlockCheck() check {
 	switch {
 	case limit.Cur == unix.RLIM_INFINITY:
 		return check{"memlock", statusOK, "unlimited", ""}
-	case mayLockAnything():
+	case host.MayLockAnything():
 		return check{"memlock", statusOK, detail + ", which CAP_IPC_LOCK overrides", ""}
 	case limit.Cur >= ampleMemlock:
 		return check{"memlock", statusOK, detail, ""}
@@ -77,15 +79,4 @@ func memlockCheck() check {
 		remedy = "ulimit -l $(ulimit -Hl)"
 	}
 	return check{"memlock", statusWarn, detail + ", which limits how many RDMA connections a process can have", remedy}
-}
-
-// mayLockAnything reports whether the process has CAP_IPC_LOCK where it counts:
-// in the first user namespace, which maps every ID.
-func mayLockAnything() bool {
-	if ids, err := os.ReadFile("/proc/self/uid_map"); err == nil && !bytes.Contains(ids, []byte(" 4294967295")) {
-		return false
-	}
-	var caps [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
-	return err == nil && caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 // examine runs a doctor to the status that is wanted.

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 // isolate puts the processes that this test starts in a new network namespace.

@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/host"
+
 	"github.com/sdpnet/sdpnet/internal/meter"
 )
 
@@ -71,7 +73,7 @@ func TestServerThatOneReadingSkipsIsFound(t *testing.T) {
 }
 
 func TestOnlyRootAndOurUserMayRead(t *testing.T) {
-	require.True(t, mayRead(0))
-	require.True(t, mayRead(uint32(os.Geteuid())))
-	require.False(t, mayRead(uint32(os.Geteuid()+1)))
+	require.True(t, host.IsOwnerOrRoot(0))
+	require.True(t, host.IsOwnerOrRoot(uint32(os.Geteuid())))
+	require.False(t, host.IsOwnerOrRoot(uint32(os.Geteuid()+1)))
 }

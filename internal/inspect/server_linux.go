@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 const (
@@ -60,7 +62,7 @@ func (s *server) stop() {
 func answer(c *net.UnixConn) {
 	defer c.Close()
 	cred, err := peer(c)
-	if err != nil || !mayRead(cred.Uid) || c.SetDeadline(time.Now().Add(patience)) != nil {
+	if err != nil || !host.IsOwnerOrRoot(cred.Uid) || c.SetDeadline(time.Now().Add(patience)) != nil {
 		return
 	}
 	p := describe()
@@ -68,17 +70,6 @@ func answer(c *net.UnixConn) {
 		p.Command = filepath.Base(os.Args[0])
 	}
 	_ = json.NewEncoder(c).Encode(p) // the caller's loss
-}
-
-func mayRead(uid uint32) bool {
-	const overflow = 65534
-	if uid == overflow {
-		// Unless all users are mapped here, this stands for any that is not.
-		if b, _ := os.ReadFile("/proc/self/uid_map"); !strings.Contains(string(b), "4294967295") {
-			return false
-		}
-	}
-	return uid == 0 || int(uid) == os.Geteuid()
 }
 
 func peer(c *net.UnixConn) (cred *unix.Ucred, err error) {

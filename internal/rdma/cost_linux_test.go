@@ -13,7 +13,7 @@ import (
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/internal/rdma"
 	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/testnet"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 // carry sends n writes of size bytes, one at a time, and counts the messages.

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 // Released peers depend on these numbers. A change needs a new layoutVersion,

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/testenv"
-	"github.com/sdpnet/sdpnet/internal/testnet"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 const containerNamespaces = syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS

@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/testenv"
-	"github.com/sdpnet/sdpnet/internal/testnet"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 // A peer is the state of a process that obeys the test's commands.

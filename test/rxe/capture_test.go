@@ -13,7 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 // capture is the traffic between the guests since some moment.

@@ -1,4 +1,4 @@
-package route
+package host
 
 import (
 	"net"
@@ -14,11 +14,11 @@ var loopback = netip.MustParseAddr("127.0.0.1")
 
 func TestOnlyOurAddressesAreLocal(t *testing.T) {
 	for _, a := range []string{"127.0.0.1", "::ffff:127.0.0.1"} {
-		r, err := To(netip.MustParseAddr(a))
+		r, err := RouteTo(netip.MustParseAddr(a))
 		require.NoError(t, err)
 		require.Equal(t, Route{Local: true, OnLink: true, Source: loopback}, r)
 	}
-	r, _ := To(netip.MustParseAddr("203.0.113.9")) // there may be no route
+	r, _ := RouteTo(netip.MustParseAddr("203.0.113.9")) // there may be no route
 	require.False(t, r.Local)
 }
 

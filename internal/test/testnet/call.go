@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 // A Call is a function running in the background.

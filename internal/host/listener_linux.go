@@ -1,4 +1,4 @@
-package route
+package host
 
 import (
 	"encoding/binary"

@@ -1,4 +1,4 @@
-package route
+package host
 
 import (
 	"net"
@@ -15,8 +15,8 @@ type Route struct {
 	Source netip.Addr // the address that a connection would come from, if known
 }
 
-// To looks up the route to dst.
-func To(dst netip.Addr) (Route, error) {
+// RouteTo looks up the route to dst.
+func RouteTo(dst netip.Addr) (Route, error) {
 	dst = dst.Unmap()
 	req := make([]byte, unix.SizeofRtMsg, 64)
 	req[0], req[1] = family(dst), byte(dst.BitLen())
