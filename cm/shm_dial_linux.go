@@ -42,7 +42,7 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Confi
 		if err == nil {
 			var c Conn
 			var port uint16
-			if c.Stream, port, err = openOn(ctx, t.Trunk, patience, cfg); err == nil {
+			if c.Stream, port, err = openOn(ctx, t.Dialer, patience, cfg); err == nil {
 				c.Local, c.Remote = netip.AddrPortFrom(t.source, port), remote
 				return c, nil
 			}
@@ -54,7 +54,7 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Confi
 }
 
 // openOn makes a connection inside a trunk.
-func openOn(ctx context.Context, t *shm.Trunk, patience time.Duration, cfg *setup.Config) (*sdp.Conn, uint16, error) {
+func openOn(ctx context.Context, t *shm.Dialer, patience time.Duration, cfg *setup.Config) (*sdp.Conn, uint16, error) {
 	l, err := t.Open()
 	if err != nil {
 		return nil, 0, err

@@ -39,7 +39,7 @@ type trunkKey struct {
 }
 
 type trunk struct {
-	*shm.Trunk
+	*shm.Dialer
 	source     netip.Addr
 	sharedPort bool
 	abandoned  bool // err is about the dial that made it, not about the listener
@@ -99,7 +99,7 @@ func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr
 	for until := time.Now().Add(patience); ; {
 		tt.mu.Lock()
 		t := tt.all[key]
-		if t == nil || t.Trunk != nil && t.Retired() {
+		if t == nil || t.Dialer != nil && t.Retired() {
 			t = &trunk{source: source, ready: make(chan struct{})}
 			tt.all[key] = t
 			tt.mu.Unlock()
@@ -139,14 +139,14 @@ func (t *trunk) await(ctx context.Context, patience time.Duration) error {
 
 func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner host.Listener, patience time.Duration) {
 	defer close(t.ready)
-	var made *shm.Trunk
+	var made *shm.Dialer
 	fd, err := meet(owner)
 	if err == nil {
 		made, t.sharedPort, err = shm.Connect(ctx, fd, shm.Route{Source: t.source, Destination: key.remote.Addr()}, patience)
 	}
 	t.abandoned = err != nil && (ctx.Err() != nil || patience > 0 && errors.Is(err, unix.ETIMEDOUT))
 	tt.mu.Lock()
-	t.Trunk, t.err = made, err
+	t.Dialer, t.err = made, err
 	tt.mu.Unlock()
 	forget := func() {
 		tt.mu.Lock()

@@ -30,11 +30,11 @@ type shmServer struct {
 	cancel context.CancelFunc
 
 	mu     sync.Mutex
-	trunks map[*shm.Trunk]struct{} // nil once closed
+	trunks map[*shm.Listener]struct{} // nil once closed
 }
 
 func newSHMServer(cfg *setup.Config, q Queue) *shmServer {
-	s := &shmServer{cfg: cfg, queue: q, trunks: map[*shm.Trunk]struct{}{}}
+	s := &shmServer{cfg: cfg, queue: q, trunks: map[*shm.Listener]struct{}{}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s
 }

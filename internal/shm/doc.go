@@ -1,7 +1,7 @@
 // Package shm is the link between two processes on one Linux host. The bytes
 // that it puts in memory and on its socket are in docs/protocol.md.
 //
-// A dialing process and a listener share one [Trunk]: a Unix socket, which
+// A dialing process and a listener share one trunk: a Unix socket, which
 // passes descriptors, rings the doorbell and brings news of death, and sealed
 // memfd segments that only those two map. A connection is a slot in a segment
 // and has no descriptor. Each direction of a slot has a ring of cells, one for

@@ -56,7 +56,7 @@ func socketPair(t testing.TB) (a, b int) {
 }
 
 type welcomed struct {
-	trunk *Trunk
+	trunk *Listener
 	err   error
 }
 
@@ -71,7 +71,8 @@ func welcome(ctx context.Context, fd int, user uint32, a acceptAll) <-chan welco
 
 // rig is both ends of a trunk.
 type rig struct {
-	dialer, listener *Trunk
+	dialer   *Dialer
+	listener *Listener
 	acceptAll
 }
 
@@ -122,7 +123,7 @@ func (r *rig) streams(t testing.TB) (client, server *sdp.Conn) {
 	return client, server
 }
 
-func (t *Trunk) isFreed() bool {
+func (t *trunk) isFreed() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.freed

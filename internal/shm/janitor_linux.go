@@ -10,21 +10,17 @@ import (
 const (
 	sweepEvery = 500 * time.Millisecond
 
-	// emptySweeps is how long a dialer keeps a trunk that has no connections.
-	emptySweeps = 4
-
 	// trimTries is how long we wait for a peer to release what it has not read.
 	trimTries = 4
 )
 
 // janitor gives the pages of quiet connections and free slots back to the
 // kernel, and ends a trunk that is no longer used. It runs only while there is
-// such work. Its fields are under Trunk.mu.
+// such work. Its fields are under trunk.mu.
 type janitor struct {
-	timer      *time.Timer
-	due        bool
-	slots      []*slot // whose links have touched pages
-	emptyTicks int
+	timer *time.Timer
+	due   bool
+	slots []*slot // whose links have touched pages
 }
 
 // usage is what a link has touched in its own rings since it was last trimmed.
@@ -55,7 +51,7 @@ func (l *Link) touched() {
 	t.list(l.slot)
 }
 
-func (t *Trunk) list(s *slot) {
+func (t *trunk) list(s *slot) {
 	if !s.listed {
 		s.listed = true
 		t.janitor.slots = append(t.janitor.slots, s)
@@ -63,7 +59,7 @@ func (t *Trunk) list(s *slot) {
 	t.wakeJanitor()
 }
 
-func (t *Trunk) wakeJanitor() {
+func (t *trunk) wakeJanitor() {
 	j := &t.janitor
 	if j.due || t.freed {
 		return
@@ -82,7 +78,7 @@ func (j *janitor) stop() {
 	}
 }
 
-func (t *Trunk) sweep() {
+func (t *trunk) sweep() {
 	j := &t.janitor
 	t.mu.Lock()
 	slots := j.slots
@@ -109,17 +105,8 @@ func (t *Trunk) sweep() {
 	for _, s := range slots {
 		t.list(s)
 	}
-	if t.side == dialer && t.links == 0 {
-		if j.emptyTicks++; j.emptyTicks >= emptySweeps {
-			t.retired.Store(true)
-			t.tidy()
-		}
-		t.wakeJanitor()
-	}
 	t.mu.Unlock()
-	if t.side == dialer {
-		t.sweepPool()
-	}
+	t.role.sweep()
 }
 
 // trim gives back the link's pages if it has sent nothing since the last sweep.

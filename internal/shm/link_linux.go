@@ -13,7 +13,7 @@ import (
 
 // Link is one connection's slot in a trunk. It is a link.Link and a link.Sleeper.
 type Link struct {
-	trunk *Trunk
+	trunk *trunk
 	slot  *slot
 	stamp uint64 // generation<<32
 
@@ -64,7 +64,7 @@ type watch struct {
 	tailSeen uint32
 }
 
-func newLink(t *Trunk, s *slot, generation uint32) *Link {
+func newLink(t *trunk, s *slot, generation uint32) *Link {
 	us, them, i := t.side, t.side.other(), s.index%slotsPerSegment
 	ctl := s.control()
 	return &Link{
@@ -305,10 +305,6 @@ func (l *Link) Close(how link.End) {
 	if l.theirs.armed.Load() != 0 {
 		l.wakePeer(armMessage | armRoom | armDirect)
 	}
-	if t.side == dialer {
-		t.putSlot(l.slot, false)
-	} else {
-		t.acceptor.Closed(l.port)
-	}
+	t.role.linkClosed(l)
 	t.dropLink()
 }

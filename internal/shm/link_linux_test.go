@@ -230,11 +230,11 @@ func TestDeathIsAResetOnlyWithBytesUnread(t *testing.T) {
 	}
 }
 
-func awaitFreed(t testing.TB, trunks ...*Trunk) {
+func awaitFreed(t testing.TB, trunks ...interface{ isFreed() bool }) {
 	testenv.Eventually(t, func() error {
 		for _, trunk := range trunks {
 			if !trunk.isFreed() {
-				return fmt.Errorf("side %d is still mapped", trunk.side)
+				return fmt.Errorf("the %T is still mapped", trunk)
 			}
 		}
 		return nil

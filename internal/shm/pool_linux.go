@@ -38,7 +38,7 @@ func (p *slotPool) release(s *slot) {
 	p.free = append(p.free, s)
 }
 
-func (t *Trunk) takeSlot() (*slot, error) {
+func (t *Dialer) takeSlot() (*slot, error) {
 	p := &t.pool
 	p.collect(4)
 	if len(p.free) == 0 {
@@ -61,7 +61,7 @@ func (t *Trunk) takeSlot() (*slot, error) {
 }
 
 // putSlot takes back a slot, which is free at once if it was never accepted.
-func (t *Trunk) putSlot(s *slot, unused bool) {
+func (t *Dialer) putSlot(s *slot, unused bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if unused {
@@ -74,7 +74,7 @@ func (t *Trunk) putSlot(s *slot, unused bool) {
 }
 
 // sweepPool gives back the pages of free slots.
-func (t *Trunk) sweepPool() {
+func (t *Dialer) sweepPool() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	p := &t.pool

@@ -15,8 +15,30 @@ import (
 	"github.com/sdpnet/sdpnet/internal/poller"
 )
 
-// Trunk is one end of what a dialing process and a listener share.
-type Trunk struct {
+// role is what differs between the two ends of a trunk. A [Dialer] and a
+// [Listener] are the roles.
+type role interface {
+	// unclaimed deals with a signal for a slot that has no link at this end.
+	unclaimed(s *slot)
+	// checkAnnouncement acts on the word that the peer writes in our header. It
+	// reports whether that word says that the socket holds a descriptor.
+	checkAnnouncement() bool
+	// takeDescriptor owns fd, which came on the socket. It is negative if this
+	// process had no room for it. An error ends the trunk.
+	takeDescriptor(fd int) error
+	// linkClosed follows the Close of a link.
+	linkClosed(l *Link)
+	// emptied runs under trunk.mu, when a trunk that takes dials has no link.
+	emptied()
+	// sweep does the role's share of the janitor's work.
+	sweep()
+	// released says that n segments are no longer held.
+	released(n int)
+}
+
+// trunk is one end of what a dialing process and a listener share.
+type trunk struct {
+	role         role
 	side         side
 	sock         socket
 	bell         bell
@@ -34,15 +56,11 @@ type Trunk struct {
 
 	retired atomic.Bool // takes no more dials
 
-	acceptor Acceptor // the listener's
-	user     uint32
-
 	mu      sync.Mutex
 	links   int
 	running bool // its goroutine has not returned
 	freed   bool
 	onEnd   func()
-	pool    slotPool // the dialer's
 	janitor janitor
 }
 
@@ -54,7 +72,7 @@ type slot struct {
 	index int // in the trunk
 	link  atomic.Pointer[Link]
 
-	// Under Trunk.mu.
+	// Under trunk.mu.
 	generation uint32
 	listed     bool // with the janitor
 	stale      bool // free, and may still hold pages
@@ -62,19 +80,18 @@ type slot struct {
 
 func (s *slot) control() *control { return &s.seg.controls[s.index%slotsPerSegment] }
 
-// newTrunk returns a trunk that owns its arguments. The caller starts run.
-func newTrunk(us side, sock, direct socket, first *segment) *Trunk {
-	t := &Trunk{side: us, sock: sock, running: true}
+// init makes t the owner of its arguments. The caller starts run.
+func (t *trunk) init(r role, us side, sock, direct socket, first *segment) {
+	t.role, t.side, t.sock, t.running = r, us, sock, true
 	t.bell.socket = direct
 	t.bell.rungFn = t.bell.rung
 	t.ours, t.theirs = &first.header.sides[us], &first.header.sides[us.other()]
 	t.blocks.Store(new([]*block))
 	t.addBlock(first)
 	t.entry = poller.NewEntry((*source)(t))
-	return t
 }
 
-func (t *Trunk) addBlock(seg *segment) *block {
+func (t *trunk) addBlock(seg *segment) *block {
 	old := *t.blocks.Load()
 	b := new(block)
 	for i := range b {
@@ -86,18 +103,18 @@ func (t *Trunk) addBlock(seg *segment) *block {
 }
 
 // signal puts s in the peer's ready set.
-func (t *Trunk) signal(s *slot) {
+func (t *trunk) signal(s *slot) {
 	t.theirs.ready[s.index/slotsPerSegment].Or(1 << (s.index % slotsPerSegment))
 	if t.theirs.sleeping.Load() != 0 && t.theirs.sleeping.Swap(0) != 0 {
 		ring(t.sock.fd)
 	}
 }
 
-// source is a Trunk as the poller sees it.
-type source Trunk
+// source is a trunk as the poller sees it.
+type source trunk
 
 func (s *source) Poll() (hit bool) {
-	t := (*Trunk)(s)
+	t := (*trunk)(s)
 	if t.sleeping {
 		t.sleeping = false
 		t.ours.sleeping.Store(0)
@@ -120,8 +137,8 @@ func (s *source) Poll() (hit bool) {
 			s := &b[bits.TrailingZeros64(set)]
 			if l := s.link.Load(); l != nil {
 				l.notify()
-			} else if t.side == listener {
-				t.answer(s)
+			} else {
+				t.role.unclaimed(s)
 			}
 		}
 	}
@@ -129,7 +146,7 @@ func (s *source) Poll() (hit bool) {
 }
 
 func (s *source) Sleep() bool {
-	t := (*Trunk)(s)
+	t := (*trunk)(s)
 	t.sleeping = true
 	t.arms.Add(1)
 	t.ours.sleeping.Store(1)
@@ -142,7 +159,7 @@ func (s *source) Sleep() bool {
 }
 
 // run waits on the trunk's socket until it ends.
-func (t *Trunk) run() {
+func (t *trunk) run() {
 	var cause error
 	err := t.sock.raw.Read(func(uintptr) bool {
 		if cause = t.readNews(); cause == nil {
@@ -176,13 +193,8 @@ func (t *Trunk) run() {
 }
 
 // readNews reads the socket if there is a reason to.
-func (t *Trunk) readNews() error {
-	news := t.ours.news.Load()
-	if t.side == dialer && news != 0 && !t.retired.Load() {
-		t.Retire()
-		t.notifyAll() // for the dials that are waiting
-	}
-	if t.arms.Load() < ringsPerDrain && (t.side == dialer || int(news) == len(*t.blocks.Load())) {
+func (t *trunk) readNews() error {
+	if !t.role.checkAnnouncement() && t.arms.Load() < ringsPerDrain {
 		return nil
 	}
 	t.arms.Store(0)
@@ -193,16 +205,10 @@ func (t *Trunk) readNews() error {
 		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return nil
-		case errors.Is(err, errNoDescriptor) && t.side == listener:
-			t.refuseDials(errNoMemory)
-		case err != nil || n == 0:
+		case !errors.Is(err, errNoDescriptor) && (err != nil || n == 0):
 			return io.EOF
-		case fd < 0:
-		case t.side == dialer:
-			unix.Close(fd)
-			return fmt.Errorf("the listener sent a descriptor: %w", unix.EPROTO)
-		default:
-			if err := t.takeSegment(fd); err != nil {
+		case err != nil || fd >= 0:
+			if err := t.role.takeDescriptor(fd); err != nil {
 				return err
 			}
 		}
@@ -210,7 +216,7 @@ func (t *Trunk) readNews() error {
 	return nil
 }
 
-func (t *Trunk) notifyAll() {
+func (t *trunk) notifyAll() {
 	for _, b := range *t.blocks.Load() {
 		for i := range b {
 			if l := b[i].link.Load(); l != nil {
@@ -221,7 +227,7 @@ func (t *Trunk) notifyAll() {
 }
 
 // OnEnd arranges for f to be called once the trunk has ended.
-func (t *Trunk) OnEnd(f func()) {
+func (t *trunk) OnEnd(f func()) {
 	t.mu.Lock()
 	running := t.running
 	t.onEnd = f
@@ -232,21 +238,9 @@ func (t *Trunk) OnEnd(f func()) {
 }
 
 // Retired reports whether the trunk takes no more dials.
-func (t *Trunk) Retired() bool { return t.retired.Load() }
+func (t *trunk) Retired() bool { return t.retired.Load() }
 
-// Retire makes the trunk take no more dials, and end with its last connection.
-func (t *Trunk) Retire() {
-	if t.side == listener {
-		t.refuseDials(errClosed)
-		return
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.retired.Store(true)
-	t.tidy()
-}
-
-func (t *Trunk) dropLink() {
+func (t *trunk) dropLink() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.links--
@@ -255,7 +249,7 @@ func (t *Trunk) dropLink() {
 
 // tidy takes the next step toward freeing a trunk that has no links. The
 // mappings and descriptors outlive the goroutine and every link.
-func (t *Trunk) tidy() {
+func (t *trunk) tidy() {
 	switch {
 	case t.links > 0 || t.freed:
 	case !t.running:
@@ -265,27 +259,22 @@ func (t *Trunk) tidy() {
 		for _, b := range blocks {
 			b[0].seg.unmap()
 		}
-		if t.side == listener {
-			quota.give(t.user, len(blocks)-1)
-		}
+		t.role.released(len(blocks) - 1)
 		go t.closeSockets()
 	case t.retired.Load():
 		_ = unix.Shutdown(t.sock.fd, unix.SHUT_RDWR) // run sees that
-	case t.side == dialer:
-		t.janitor.emptyTicks = 0
-		t.wakeJanitor()
+	default:
+		t.role.emptied()
 	}
 }
 
 // closeSockets can block for as long as the peer likes: it closes the descriptors
 // that lie unread in them too, and one may linger. So it runs by itself, and holds
 // the trunk's last share of the quota.
-func (t *Trunk) closeSockets() {
+func (t *trunk) closeSockets() {
 	t.sock.file.Close()
 	t.bell.file.Close()
-	if t.side == listener {
-		quota.give(t.user, 1)
-	}
+	t.role.released(1)
 }
 
 // handshakeLimit bounds each end's wait for the other in a handshake, when

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -20,12 +19,19 @@ type Acceptor interface {
 	Closed(port uint16)
 }
 
+// Listener is the end of a trunk that accepts connections.
+type Listener struct {
+	trunk
+	acceptor Acceptor
+	user     uint32 // the dialer's
+}
+
 // Welcome makes a trunk of fd, a non-blocking socket accepted from a dialer who
 // is user, and owns fd from then on. admit judges the addresses that the dialer
 // claims. sharedPort says that other sockets may listen on the same port.
-func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit func(Route) (Acceptor, setup.Refusal)) (t *Trunk, err error) {
+func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit func(Route) (Acceptor, setup.Refusal)) (t *Listener, err error) {
 	sock := newSocket(fd)
-	refuse := func(r setup.Refusal) (*Trunk, error) {
+	refuse := func(r setup.Refusal) (*Listener, error) {
 		_ = send(fd, appendWelcome(nil, r, false), -1) // a courtesy
 		sock.file.Close()
 		return nil, r
@@ -72,8 +78,8 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 		unix.Close(bells[0])
 		return nil, err
 	}
-	t = newTrunk(listener, sock, newSocket(bells[0]), seg)
-	t.acceptor, t.user = acceptor, user
+	t = &Listener{acceptor: acceptor, user: user}
+	t.init(t, listener, sock, newSocket(bells[0]), seg)
 	go t.run()
 	return t, nil
 }
@@ -94,8 +100,25 @@ func receiveFirstSegment(ctx context.Context, sock socket) (*segment, error) {
 	return mapSegment(fd)
 }
 
-// takeSegment adds the dialer's next segment. An error ends the trunk.
-func (t *Trunk) takeSegment(fd int) error {
+// Retire makes the trunk take no more dials, and end with its last connection.
+func (t *Listener) Retire() { t.refuseDials(errClosed) }
+
+func (t *Listener) checkAnnouncement() bool { return int(t.ours.news.Load()) != len(*t.blocks.Load()) }
+
+func (t *Listener) linkClosed(l *Link) { t.acceptor.Closed(l.port) }
+
+func (*Listener) emptied() {}
+
+func (*Listener) sweep() {}
+
+func (t *Listener) released(n int) { quota.give(t.user, n) }
+
+// takeDescriptor adds the dialer's next segment.
+func (t *Listener) takeDescriptor(fd int) error {
+	if fd < 0 {
+		t.refuseDials(errNoMemory)
+		return nil
+	}
 	defer unix.Close(fd)
 	if err := checkSegment(fd); err != nil {
 		return err
@@ -117,7 +140,7 @@ func (t *Trunk) takeSegment(fd int) error {
 }
 
 // refuseDials tells the dialer to open no more connections on this trunk.
-func (t *Trunk) refuseDials(why setup.Refusal) {
+func (t *Listener) refuseDials(why setup.Refusal) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.retired.Swap(true) || t.freed {
@@ -128,13 +151,13 @@ func (t *Trunk) refuseDials(why setup.Refusal) {
 	t.tidy()
 }
 
-// answer deals with a signal for a slot that we have no link on.
-func (t *Trunk) answer(s *slot) {
+// unclaimed answers the dial that may be waiting in s.
+func (t *Listener) unclaimed(s *slot) {
 	opening := phase(s.control().status[listener].phase.Load())
 	if opening.step() != stepOpening {
 		return
 	}
-	l := newLink(t, s, opening.generation())
+	l := newLink(&t.trunk, s, opening.generation())
 	refusal := errClosed
 	t.mu.Lock()
 	t.links++
@@ -175,42 +198,4 @@ func (l *Link) conclude(p phase) bool {
 		l.wakePeer(armMessage)
 	}
 	return true
-}
-
-// The most segments that dialers can make this process map. A trunk has at
-// least one, from the start of its handshake.
-var (
-	segmentsPerUser = 4096
-	segmentsInAll   = 16384
-)
-
-var quota segmentQuota
-
-type segmentQuota struct {
-	mu     sync.Mutex
-	byUser map[uint32]int
-	total  int
-}
-
-func (q *segmentQuota) take(user uint32) bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.total >= segmentsInAll || q.byUser[user] >= segmentsPerUser {
-		return false
-	}
-	if q.byUser == nil {
-		q.byUser = make(map[uint32]int)
-	}
-	q.total++
-	q.byUser[user]++
-	return true
-}
-
-func (q *segmentQuota) give(user uint32, n int) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.total -= n
-	if q.byUser[user] -= n; q.byUser[user] == 0 {
-		delete(q.byUser, user)
-	}
 }

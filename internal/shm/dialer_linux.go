@@ -17,10 +17,22 @@ import (
 // ErrRetired says that a trunk takes no more dials. Another one may.
 var ErrRetired = fmt.Errorf("the listener has gone: %w", unix.ECONNREFUSED)
 
+// Dialer is the end of a trunk that opens connections, and supplies the segments.
+type Dialer struct {
+	trunk
+
+	// Under trunk.mu.
+	pool       slotPool
+	emptyTicks int
+}
+
+// emptySweeps is how long a dialer keeps a trunk that has no connections.
+const emptySweeps = 4
+
 // Connect makes a trunk of fd, a non-blocking socket connected to a listener,
 // and owns fd from then on. It waits for at most patience, if that is not zero.
 // sharedPort reports that other sockets may listen on the same port.
-func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *Trunk, sharedPort bool, err error) {
+func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *Dialer, sharedPort bool, err error) {
 	sock := newSocket(fd)
 	defer func() {
 		if err != nil {
@@ -52,7 +64,8 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *T
 		}
 		return nil, false, err
 	}
-	t = newTrunk(dialer, sock, newSocket(bellFD), seg)
+	t = new(Dialer)
+	t.init(t, dialer, sock, newSocket(bellFD), seg)
 	t.mu.Lock()
 	t.pool.add((*t.blocks.Load())[0])
 	t.tidy()
@@ -88,7 +101,7 @@ func (s socket) receiveWithin(ctx context.Context, p []byte, patience time.Durat
 }
 
 // offerSegment makes a segment and sends it. t is nil for the first.
-func offerSegment(sock int, t *Trunk) (*segment, error) {
+func offerSegment(sock int, t *Dialer) (*segment, error) {
 	seg, fd, err := newSegment()
 	if err != nil {
 		return nil, err
@@ -107,7 +120,7 @@ func offerSegment(sock int, t *Trunk) (*segment, error) {
 }
 
 // Open takes a slot for a new connection. Request must follow.
-func (t *Trunk) Open() (*Link, error) {
+func (t *Dialer) Open() (*Link, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.retired.Load() || t.ours.news.Load() != 0 {
@@ -121,10 +134,58 @@ func (t *Trunk) Open() (*Link, error) {
 	}
 	t.links++
 	s.generation = max(s.generation+1, 1)
-	l := newLink(t, s, s.generation)
+	l := newLink(&t.trunk, s, s.generation)
 	s.link.Store(l)
 	return l, nil
 }
+
+// Retire makes the trunk take no more dials, and end with its last connection.
+func (t *Dialer) Retire() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.retired.Store(true)
+	t.tidy()
+}
+
+func (*Dialer) unclaimed(*slot) {}
+
+func (t *Dialer) checkAnnouncement() bool {
+	if t.ours.news.Load() != 0 && !t.retired.Load() {
+		t.Retire()
+		t.notifyAll() // for the dials that are waiting
+	}
+	return false
+}
+
+func (*Dialer) takeDescriptor(fd int) error {
+	if fd < 0 {
+		return io.EOF
+	}
+	unix.Close(fd)
+	return fmt.Errorf("the listener sent a descriptor: %w", unix.EPROTO)
+}
+
+func (t *Dialer) linkClosed(l *Link) { t.putSlot(l.slot, false) }
+
+func (t *Dialer) emptied() {
+	t.emptyTicks = 0
+	t.wakeJanitor()
+}
+
+func (t *Dialer) sweep() {
+	t.mu.Lock()
+	if t.links == 0 {
+		if t.emptyTicks++; t.emptyTicks >= emptySweeps {
+			t.retired.Store(true)
+			t.tidy()
+		}
+		t.wakeJanitor()
+	}
+	t.mu.Unlock()
+	t.sweepPool()
+}
+
+func (*Dialer) released(int) {}
 
 // putFirst publishes message 0.
 func (l *Link) putFirst(m []byte) {
@@ -143,7 +204,7 @@ func (l *Link) first() []byte {
 // the first Commit, and for the source port that it has chosen. On failure the
 // link is gone, and the listener has not seen a connection.
 func (l *Link) Request(ctx context.Context, hello []byte, patience time.Duration) (ack []byte, port uint16, err error) {
-	t, ctl := l.trunk, l.slot.control()
+	t, ctl := l.trunk.role.(*Dialer), l.slot.control()
 	opening := makePhase(uint32(l.stamp>>32), 0, 0, stepOpening)
 	*ctl = control{}
 	l.putFirst(hello)
@@ -169,7 +230,7 @@ func (l *Link) Request(ctx context.Context, hello []byte, patience time.Duration
 }
 
 func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Duration) error {
-	t := l.trunk
+	t := l.trunk.role.(*Dialer)
 	answered := func() bool { return l.theirs.phase.Load() != uint64(opening) }
 	if l.spinner.Begin() && l.spinner.Spin(answered) {
 		return nil
