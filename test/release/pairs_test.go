@@ -1,0 +1,83 @@
+//go:build linux
+
+package release
+
+import (
+	"fmt"
+	"net"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+)
+
+// eachPair runs f for each client network with each server network, and with
+// the released program at either end. Where it is at both, the test shows that
+// what it asks did work in the release.
+func eachPair(t *testing.T, clients, servers []string, f func(t *testing.T, client, server end)) {
+	pairs := [][2]version{{released, current}, {current, released}}
+	if !testenv.Slow() || testenv.Long() {
+		pairs = append(pairs, [2]version{released, released})
+	}
+	for _, versions := range pairs {
+		for _, client := range clients {
+			for _, server := range servers {
+				t.Run(fmt.Sprintf("%s %s to %s %s", versions[0], client, versions[1], server), func(t *testing.T) {
+					f(t, end{version: versions[0], network: client}, end{version: versions[1], network: server})
+				})
+			}
+		}
+	}
+}
+
+func (e end) onTCP() bool { return strings.HasPrefix(e.network, "tcp") }
+
+// expected returns the transport between two ends that share the one named fast.
+func expected(client, server end, fast string) string {
+	return fast
+}
+
+func TestSharedMemory(t *testing.T) {
+	for address, family := range map[string]string{"127.0.0.1:0": "tcp4", "[::1]:0": "tcp6"} {
+		t.Run(family, func(t *testing.T) {
+			networks := []string{"tcp", family, "sdp", "shm"}
+			eachPair(t, networks, networks, func(t *testing.T, client, server end) {
+				exchange(t, client, server, address, expected(client, server, "shm"))
+			})
+		})
+	}
+}
+
+func TestUnixSocket(t *testing.T) {
+	eachPair(t, []string{"unix"}, []string{"unix"}, func(t *testing.T, client, server end) {
+		exchange(t, client, server, filepath.Join(t.TempDir(), "s"), "shm")
+	})
+}
+
+func TestFastPathsTurnedOff(t *testing.T) {
+	off := []string{"SDPNET_TRANSPORTS=tcp"}
+	eachPair(t, []string{"tcp"}, []string{"tcp"}, func(t *testing.T, client, server end) {
+		exchange(t, client.with(off...), server, "127.0.0.1:0", "tcp")
+		exchange(t, client, server.with(off...), "127.0.0.1:0", "tcp")
+	})
+}
+
+func TestBetweenUsers(t *testing.T) {
+	networks := []string{"tcp", "sdp", "shm"}
+	eachPair(t, networks, networks, func(t *testing.T, client, server end) {
+		client.uid, server.uid = 54321, 54322
+		exchange(t, client, server.with("SDPNET_DIRECT_FROM_ANY_USER=1"), "127.0.0.1:0", expected(client, server, "shm"))
+	})
+}
+
+func TestRDMA(t *testing.T) {
+	address := net.JoinHostPort(testenv.Host(t, "rdma"), "0")
+	networks := []string{"tcp", "sdp", "rdma"}
+	eachPair(t, networks, networks, func(t *testing.T, client, server end) {
+		if client.network != "rdma" && server.network != "rdma" {
+			client = client.with("SDPNET_TRANSPORTS=rdma,tcp") // as if on another host
+		}
+		exchange(t, client, server, address, expected(client, server, "rdma"))
+	})
+}
