@@ -48,7 +48,7 @@ func (c *Conn) linkEnded(err error) {
 	}
 	clean := errors.Is(err, io.EOF) || e.eof && errors.Is(err, syscall.ECONNRESET)
 	if clean {
-		e.eof, e.grace = true, true
+		e.eof, e.grace = true, c.anchored == nil
 	} else {
 		e.err = err
 		e.failed = errors.Is(err, syscall.EPROTO)
@@ -70,6 +70,7 @@ func (c *Conn) fail(err error) {
 func (c *Conn) stop() {
 	c.ending.gone = true
 	c.out.pending = 0
+	c.anchored.announce()
 	c.wake(&c.reader)
 	c.wake(&c.writer)
 }

@@ -25,13 +25,14 @@ const (
 type Conn struct {
 	rmu, wmu sync.Mutex
 
-	mu      sync.Mutex
-	link    link.Link    // released{} once it has been given back
-	sleeper link.Sleeper // the link, if it is one
-	zc      *direct      // nil unless both ends do zero copy
-	lent    int          // goroutines that use the link without mu
-	win     window
-	count   meter.Counters
+	mu       sync.Mutex
+	link     link.Link    // released{} once it has been given back
+	sleeper  link.Sleeper // the link, if it is one
+	zc       *direct      // nil unless both ends do zero copy
+	anchored *anchoring   // nil on a direct connection
+	lent     int          // goroutines that use the link without mu
+	win      window
+	count    meter.Counters
 
 	reader, writer waiter
 	spinning       bool
@@ -58,6 +59,10 @@ func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
 	c.out.maxPayload = int(min(theirs.RecvSize, maxMessage)) - headerLen
 	c.grow.allowed = ours.caps&theirs.caps&capGrow != 0
 	c.zc = newDirect(l, ours.caps&theirs.caps, cfg)
+	if cfg.Carry != nil {
+		_, remote := l.(link.Remote)
+		c.anchored = &anchoring{remote: remote, changed: cfg.Carry(carrier{c})}
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.Start(handler{c})

@@ -7,7 +7,7 @@ import (
 )
 
 // pending is a set of control messages that are due and not yet sent.
-type pending uint8
+type pending uint16
 
 const (
 	pendingUpdate pending = 1 << iota // an empty Data, whether or not it grants
@@ -16,6 +16,8 @@ const (
 	pendingDisConn
 	pendingAbort
 	pendingDirect // see direct.due
+	pendingAck
+	pendingAckRequest
 )
 
 // respond sends the control messages that are due. It is the cheap form of
@@ -68,6 +70,9 @@ func (c *Conn) sendControl() link.Want {
 	}
 	if o.pending&pendingAbort != 0 {
 		return want | c.sendPending(pendingAbort, midAbortConn, noCredit, nil)
+	}
+	if o.pending&(pendingAck|pendingAckRequest) != 0 {
+		want |= c.sendAcks()
 	}
 	if c.needUpdate() {
 		want |= c.sendPending(pendingUpdate, midData, 1, nil)

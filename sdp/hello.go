@@ -18,7 +18,7 @@ const (
 
 	// version is the newest protocol version that we speak. Each end announces
 	// its newest and the lower one is used, so any nonzero version is welcome.
-	version = 1
+	version = 2
 )
 
 // capabilities are optional features. One is used only if both ends announce it.

@@ -108,6 +108,10 @@ func (c *Conn) receiveControl(h header, body []byte) error {
 			return violation("ChRcvBuf length", len(body), 4)
 		}
 		return c.receiveGrowth(h.mid, binary.BigEndian.Uint32(body))
+	case midNote, midAckRequest, midAck:
+		if c.anchored != nil {
+			return c.receiveAnchored(h.mid, body)
+		}
 	}
 	return violation("message ID", h.mid, midData)
 }

@@ -19,8 +19,8 @@ func (c *Conn) writeShort(p []byte) bool {
 		return false
 	}
 	copy(b[headerLen:], p)
-	c.commit(b, midData, n, false)
 	c.count.BytesSent += uint64(len(p))
+	c.commit(b, midData, n, false)
 	c.respond()
 	return true
 }

@@ -255,6 +255,9 @@ func (c *Conn) commit(b []byte, id mid, n int, more bool) {
 	c.win.stamp(id, n, c.offer()).put(b)
 	c.count.MessagesSent++
 	c.link.Commit(n, more)
+	if c.anchored != nil {
+		c.noteSent(id)
+	}
 }
 
 // cork makes small writes gather until the timer fires.

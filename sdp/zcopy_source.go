@@ -32,7 +32,9 @@ func (c *Conn) writeDirect(p []byte, remaining int) (n int, err error) {
 		if z.worthOffering(piece, len(p)) {
 			k, err = c.sendUncopied(piece)
 			c.count.BytesSent += uint64(k)
-			n += k
+			if n += k; k > 0 && c.anchored != nil {
+				c.afterTransfer()
+			}
 		}
 		// If the call has been interrupted, this is what says so.
 		if err == nil && k < len(piece) {
@@ -72,6 +74,9 @@ func (c *Conn) sendUncopied(p []byte) (int, error) {
 	c.awaitOffer()
 	z.judge(o.moved, o.total)
 	c.count.BytesNotCopied += uint64(o.moved)
+	if c.ending.gone && c.anchored != nil {
+		return len(p), nil // the peer may have any of it, so the anchor must carry all of it
+	}
 	if o.moved == 0 && c.ending.grace {
 		return 0, nil // the peer had closed already, and has seen none of it
 	}

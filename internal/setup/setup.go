@@ -5,6 +5,8 @@ package setup
 import (
 	"log/slog"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
 )
 
 // ZeroCopy chooses how large writes travel over RDMA.
@@ -45,6 +47,11 @@ type Config struct {
 	// InlineLimit caps inline sends: zero means the device's limit, and a
 	// negative value none.
 	InlineLimit int
+
+	// Carry, if it is set, makes the connection a link of an anchored stream. The
+	// engine calls it once, and later calls what it returns, on a new goroutine,
+	// whenever the stream should look at the link.
+	Carry func(link.Carrier) (changed func())
 }
 
 // Patience is how long a dial that has until deadline (zero for no limit) may

@@ -1,0 +1,230 @@
+package sdp
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+)
+
+// These messages exist only on the link of an anchored stream.
+const (
+	midNote       mid = 0x20
+	midAckRequest mid = 0x21
+	midAck        mid = 0x22
+
+	// After the BSDH: the kind, 7 reserved bytes, the offset and the data.
+	noteLen = 48
+
+	// maxNotes is more notes than an honest peer sends on one link.
+	maxNotes = 16
+
+	// maxAcksAwaited covers the Acks that may be on their way for earlier requests,
+	// and keeps a peer from starting goroutines without end.
+	maxAcksAwaited = 32
+)
+
+// anchoring is the state that a connection has when it carries part of an
+// anchored stream. A link that ends is then no verdict on the stream, so the
+// engine leaves TCP's habits at the end to the anchor.
+type anchoring struct {
+	changed func() // runs on a goroutine of its own after a note, an Ack or the link's end
+
+	notes      []link.Note
+	notesTaken int
+
+	// A link to another host can lose what is in flight, so there the engine tells
+	// how much the peer has.
+	remote      bool
+	unacked     []receipt // oldest first
+	ackedBytes  uint64
+	disConnSent bool
+	acksAwaited int // Acks that the stream is still to be told of
+}
+
+// receipt says that a peer which has message seq has that many bytes.
+type receipt struct {
+	seq   uint32
+	bytes uint64
+}
+
+// announce tells the stream to look at the link.
+func (a *anchoring) announce() {
+	if a != nil {
+		go a.changed()
+	}
+}
+
+// noteSent records that the messages so far hold all the bytes that were written.
+func (c *Conn) noteSent(id mid) {
+	a := c.anchored
+	if !a.remote || c.ending.gone {
+		return
+	}
+	a.disConnSent = a.disConnSent || id == midDisConn
+	if id != midData {
+		return
+	}
+	counted := c.ackedBytes()
+	if last := len(a.unacked) - 1; last >= 0 {
+		counted = a.unacked[last].bytes
+	}
+	if c.count.BytesSent > counted {
+		a.unacked = append(a.unacked, receipt{c.win.sent, c.count.BytesSent})
+	}
+}
+
+func (c *Conn) ackedBytes() uint64 {
+	a, n := c.anchored, 0
+	for ; n < len(a.unacked) && int32(c.win.acked-a.unacked[n].seq) >= 0; n++ {
+		a.ackedBytes = a.unacked[n].bytes
+	}
+	a.unacked = slices.Delete(a.unacked, 0, n)
+	return a.ackedBytes
+}
+
+// afterTransfer ends a zero-copy transfer of an anchored stream. The stream copies
+// what is not acknowledged when Write returns, so it pays to wait for that.
+func (c *Conn) afterTransfer() {
+	c.noteSent(midData)
+	for asked := false; c.ackedBytes() != c.count.BytesSent && !c.stopping(&c.writer); asked = true {
+		if !asked {
+			c.out.pending |= pendingAckRequest
+			c.respond()
+		}
+		c.out.needCredit = false
+		c.wait(&c.writer, link.Message, c.out.pending == 0)
+		c.drain()
+		c.respond()
+	}
+}
+
+// receiveAnchored takes a control message that only an anchored stream has.
+func (c *Conn) receiveAnchored(id mid, body []byte) error {
+	a := c.anchored
+	switch {
+	case id == midNote && len(body) != noteLen:
+		return violation("length of a note", len(body), noteLen)
+	case id == midNote:
+		if a.notesTaken++; a.notesTaken > maxNotes {
+			return violation("count of notes", a.notesTaken, maxNotes)
+		}
+		a.notes = append(a.notes, link.Note{Kind: body[0], Offset: binary.BigEndian.Uint64(body[8:]), Data: [32]byte(body[16:])})
+		a.announce()
+	case id == midAckRequest:
+		c.out.pending |= pendingAck
+	default:
+		c.wake(&c.writer)
+		if a.acksAwaited > 0 {
+			a.acksAwaited--
+			a.announce()
+		}
+	}
+	return nil
+}
+
+// sendAcks sends a pending Ack or AckRequest, or returns what that is waiting for.
+func (c *Conn) sendAcks() (want link.Want) {
+	o := &c.out
+	if o.pending&pendingAck != 0 {
+		want |= c.sendPending(pendingAck, midAck, controlCredits, nil)
+	}
+	if o.pending&(pendingAckRequest|pendingDisConn|pendingDirect) == pendingAckRequest {
+		want |= c.sendPending(pendingAckRequest, midAckRequest, controlCredits, nil)
+	}
+	return want
+}
+
+// carrier is a Conn as a link.Carrier. It keeps those methods out of Conn's own.
+type carrier struct{ c *Conn }
+
+func (k carrier) TryWrite(p []byte) bool {
+	raceRelease()
+	k.c.mu.Lock()
+	sent := k.c.writeShort(p)
+	k.c.mu.Unlock()
+	return sent
+}
+
+func (k carrier) SendNote(n link.Note) bool {
+	c := k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.drain()
+	defer c.settle()
+	if c.ending.gone || c.out.filling || c.win.credits() < controlCredits {
+		return false
+	}
+	c.sendOpen(false)
+	b := c.link.Reserve(headerLen + noteLen)
+	if b == nil {
+		return false
+	}
+	body := b[headerLen:]
+	binary.BigEndian.PutUint64(body, uint64(n.Kind)<<56)
+	binary.BigEndian.PutUint64(body[8:], n.Offset)
+	copy(body[16:], n.Data[:])
+	c.commit(b, midNote, len(b), false)
+	c.link.Nudge() // the peer's program may be waiting on the anchor, or not at all
+	return true
+}
+
+func (k carrier) NextNote() (n link.Note, ok bool) {
+	c, a := k.c, k.c.anchored
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.drain()
+	c.settle()
+	if ok = len(a.notes) > 0; ok {
+		n, a.notes = a.notes[0], a.notes[1:]
+	}
+	return n, ok
+}
+
+func (k carrier) State() link.CarrierState {
+	c := k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.drain()
+	c.settle()
+	e := &c.ending
+	return link.CarrierState{
+		Unread:  c.in.unread() || !e.gone && c.zc.offered(),
+		EOF:     e.eof,
+		Settled: c.ackedBytes() == c.count.BytesSent && (!e.writeShut || c.anchored.disConnSent && !c.win.finUnacked),
+		Gone:    e.gone,
+		Err:     e.err,
+	}
+}
+
+func (k carrier) Acked() uint64 {
+	k.c.mu.Lock()
+	defer k.c.mu.Unlock()
+	return k.c.ackedBytes()
+}
+
+func (k carrier) AskForAck() {
+	c := k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.ending.gone {
+		c.anchored.acksAwaited = maxAcksAwaited
+		c.out.pending |= pendingAckRequest
+		c.settle()
+	}
+}
+
+func (k carrier) Cut(err error) {
+	c := k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, given := c.link.(released); given {
+		return
+	}
+	if c.drain(); !c.ending.gone {
+		c.ending.err = err
+		c.stop()
+	}
+	c.ending.failed = true
+	c.releaseEarly()
+}
