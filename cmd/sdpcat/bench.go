@@ -1,14 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
@@ -19,12 +18,13 @@ const benchHelp = `Usage:
   sdpcat bench -l [HOST] PORT        serve another host's benchmark
   sdpcat bench [flags] HOST PORT     between this host and that server
 
-Measures round-trip time, message rate and bandwidth on each transport that
-works, beside TCP. The transports take turns in several rounds, and the figures
-are medians over the rounds.
+Measures round trips, one-way writes, dials and the CPU time of each, on every
+transport that works, beside TCP. The transports take turns in several rounds,
+and the figures are medians over the rounds.
 
 Examples:
   sdpcat bench
+  sdpcat bench -P 8 -size 16K -net shm
   sdpcat bench -l 9000                  on 10.0.0.2
   sdpcat bench -json 10.0.0.2 9000      on another host
 `
@@ -34,48 +34,89 @@ const (
 	largeMessage = 64 << 10
 	benchRounds  = 5
 
+	// maxParallel bounds -P on one host.
+	maxParallel = 1024
+
 	// maxSlice is the longest that one measurement runs. It leaves a slow link
 	// time to drain within the server's benchLifetime.
 	maxSlice = 10 * time.Second
 )
 
 func runBench(args []string) error {
-	if os.Getenv(benchPeerVar) != "" {
-		return runBenchPeer()
-	}
+	bench.RunIfPeer(runBenchPeer)
 	fs := newFlagSet(benchHelp)
 	var (
-		listen = fs.Bool("l", false, "serve benchmarks until interrupted")
-		asJSON = fs.Bool("json", false, "print the results as JSON")
-		total  = fs.seconds("time", 9*time.Second, "measure for about `SECONDS` in all")
+		listen   = fs.Bool("l", false, "serve benchmarks until interrupted")
+		host     = fs.String("c", "", "another way to give the server's `HOST`")
+		port     = fs.String("p", "", "another way to give the `PORT`")
+		asJSON   = fs.Bool("json", false, "print the results as JSON")
+		total    = fs.seconds("time", 9*time.Second, "measure for about `SECONDS` in all")
+		parallel = fs.Int("P", 1, "use `N` connections at once")
+		reverse  = fs.Bool("R", false, "let the server do the one-way writes")
+		size     = fs.bytes("size", bench.MaxSize, "use messages of `BYTES` throughout, such as 100 or 16K")
+		only     = fs.String("net", "", "measure only this comma `LIST` of shm, rdma, tcp and unix")
 	)
+	fs.alias("s", "l")
+	fs.alias("t", "time")
+	fs.alias("J", "json")
 	operands, err := fs.parse(args)
 	if err != nil {
 		return err
 	}
-	if *total == 0 {
-		return usagef("-time must be above zero")
+	if *host != "" {
+		operands = slices.Insert(operands, 0, *host)
 	}
-	var (
-		report = benchReport{SmallMessage: smallMessage, LargeMessage: largeMessage, Rounds: benchRounds, Skipped: []skip{}}
-		routes []route
-	)
-	if *listen || len(operands) > 0 {
-		address, err := network("tcp").address(operands, *listen)
-		if err != nil {
+	if *port != "" {
+		operands = append(operands, *port)
+	}
+	remote := *listen || len(operands) > 0
+	names, mostParallel := []string{"shm", "rdma", "unix", "tcp"}, maxParallel
+	if remote {
+		// The server may not have seen the end of one workload's connections
+		// when the next one's arrive.
+		names, mostParallel = []string{"shm", "rdma", "tcp"}, benchMaxConns/2
+	}
+	if *only != "" {
+		wanted := strings.Split(*only, ",")
+		if slices.ContainsFunc(wanted, func(name string) bool { return !slices.Contains(names, name) }) {
+			return usagef("-net takes a comma list of %v", names)
+		}
+		names = wanted
+	}
+	switch {
+	case *total == 0:
+		return usagef("-time must be above zero")
+	case *parallel < 1 || *parallel > mostParallel:
+		return usagef("-P must be from 1 to %d", mostParallel)
+	}
+
+	report := benchReport{
+		SmallMessage: cmp.Or(*size, smallMessage), LargeMessage: cmp.Or(*size, largeMessage),
+		Parallel: *parallel, Reverse: *reverse, Rounds: benchRounds, Skipped: []skip{},
+		pids: []int{os.Getpid()},
+	}
+	var routes []route
+	if remote {
+		if report.Server, err = network("tcp").address(operands, *listen); err != nil {
 			return err
 		}
 		if *listen {
-			return serveBench(address)
+			return serveBench(report.Server)
 		}
-		report.Server = address
-		routes = []route{{Name: "shm", Address: address}, {Name: "rdma", Address: address}, {Name: "tcp", Address: address}}
+		for _, name := range names {
+			routes = append(routes, route{Name: name, Address: report.Server})
+		}
 	} else {
-		var stop func()
-		if routes, stop, err = startBenchPeer(); err != nil {
-			return err
+		peer, err := bench.StartJob(context.Background(), struct{}{}, "bench")
+		if err == nil {
+			err = peer.Receive(&routes)
 		}
-		defer stop()
+		if err != nil {
+			return fmt.Errorf("starting the second process: %w", err)
+		}
+		defer func() { _ = peer.Stop() }() // its failure has failed a measurement
+		report.pids = append(report.pids, peer.PID())
+		routes = slices.DeleteFunc(routes, func(r route) bool { return !slices.Contains(names, r.Name) })
 	}
 
 	if err := report.measure(routes, *total); err != nil {
@@ -87,66 +128,50 @@ func runBench(args []string) error {
 	return report.write(os.Stdout)
 }
 
-type benchReport struct {
-	Server       string        `json:"server,omitempty"`
-	SmallMessage int           `json:"small_message_bytes"`
-	LargeMessage int           `json:"large_message_bytes"`
-	Rounds       int           `json:"rounds"`
-	Results      []benchResult `json:"results"`
-	Skipped      []skip        `json:"skipped"`
-}
-
-type benchResult struct {
-	Transport string `json:"transport"`
-	Median    figure `json:"round_trip_median_ns"`
-	P99       figure `json:"round_trip_p99_ns"`
-	Rate      figure `json:"messages_per_second"`
-	Bandwidth figure `json:"bytes_per_second"`
-
-	route route
-}
-
-type figure struct {
-	Value      float64 `json:"value"`
-	AgainstTCP float64 `json:"against_tcp,omitempty"` // above 1 when better
-
-	rounds []float64
-}
-
-type skip struct {
-	Transport string `json:"transport"`
-	Reason    string `json:"reason"`
-}
-
-func (r *benchResult) figures() [4]*figure {
-	return [...]*figure{&r.Median, &r.P99, &r.Rate, &r.Bandwidth}
-}
-
-// figureUnits goes with figures.
-var figureUnits = [4]bench.Unit{bench.Nanoseconds, bench.Nanoseconds, bench.PerSecond, bench.BytesPerSecond}
-
-var benchWorkloads = []struct {
+// A benchWorkload is one thing that is measured on each transport.
+type benchWorkload struct {
 	name string
-	run  func(context.Context, *benchResult, time.Duration) error
-}{
-	{"round trips", func(ctx context.Context, r *benchResult, d time.Duration) error {
-		h, err := bench.RoundTrips(ctx, r.route.dial, smallMessage, d)
-		if err == nil {
-			r.Median.rounds = append(r.Median.rounds, float64(h.Quantile(0.5)))
-			r.P99.rounds = append(r.P99.rounds, float64(h.Quantile(0.99)))
-		}
-		return err
-	}},
-	{"message rate", func(ctx context.Context, r *benchResult, d time.Duration) error {
-		rate, err := bench.Stream(ctx, r.route.dial, smallMessage, d)
-		r.Rate.rounds = append(r.Rate.rounds, rate)
-		return err
-	}},
-	{"bandwidth", func(ctx context.Context, r *benchResult, d time.Duration) error {
-		rate, err := bench.Stream(ctx, r.route.dial, largeMessage, d)
-		r.Bandwidth.rounds = append(r.Bandwidth.rounds, rate*largeMessage)
-		return err
-	}},
+	size int
+	run  func(bench.Load, context.Context) (bench.Result, error)
+
+	// record keeps a round's figures. cpu is the nanoseconds for each operation.
+	record func(r *benchResult, got bench.Result, cpu float64)
+}
+
+func (b *benchReport) workloads() []benchWorkload {
+	oneWay := bench.Load.Upload
+	if b.Reverse {
+		oneWay = bench.Load.Download
+	}
+	roundTrips := func(l bench.Load, ctx context.Context) (bench.Result, error) { return l.RoundTrips(ctx, nil) }
+	writes := func(size int) benchWorkload {
+		return benchWorkload{sizeName(size) + " writes", size, oneWay, func(r *benchResult, got bench.Result, cpu float64) {
+			if size == b.SmallMessage {
+				r.Rate.add(got.PerSecond())
+				r.SmallCPU.add(cpu)
+			}
+			if size == b.LargeMessage {
+				r.Bandwidth.add(got.PerSecond() * float64(size))
+				r.LargeCPU.add(cpu)
+			}
+		}}
+	}
+	all := []benchWorkload{
+		{"round trips", b.SmallMessage, roundTrips, func(r *benchResult, got bench.Result, cpu float64) {
+			r.Median.add(float64(got.Times.Quantile(0.5)))
+			r.P99.add(float64(got.Times.Quantile(0.99)))
+			r.TripCPU.add(cpu)
+		}},
+		{"dials", b.SmallMessage, bench.Load.Churn, func(r *benchResult, got bench.Result, cpu float64) {
+			r.Dials.add(got.PerSecond())
+			r.DialCPU.add(cpu)
+		}},
+		writes(b.SmallMessage),
+	}
+	if b.LargeMessage != b.SmallMessage {
+		all = append(all, writes(b.LargeMessage))
+	}
+	return all
 }
 
 func (b *benchReport) measure(routes []route, total time.Duration) error {
@@ -167,60 +192,45 @@ func (b *benchReport) measure(routes []route, total time.Duration) error {
 		return errors.New("no transport reaches a benchmark server (sdpcat bench -l)\n  " + strings.Join(reasons, "\n  "))
 	}
 
-	steps := b.Rounds * len(benchWorkloads) * len(b.Results)
+	workloads := b.workloads()
+	steps := b.Rounds * len(workloads) * len(b.Results)
 	slice, step := min(total/time.Duration(steps), maxSlice), 0
 	for round := range b.Rounds {
-		for _, w := range benchWorkloads {
+		for _, w := range workloads {
 			for i := range b.Results {
 				r := &b.Results[(i+round)%len(b.Results)]
 				status.show(fmt.Sprintf("%3d%%  %s over %s", 100*step/steps, w.name, r.Transport))
 				step++
-				ctx, cancel := context.WithTimeout(context.Background(), benchLifetime)
-				err := w.run(ctx, r, slice)
-				cancel()
-				if err != nil {
+				if err := b.measureOnce(w, r, slice); err != nil {
 					return fmt.Errorf("%s over %s: %w", w.name, r.Transport, err)
 				}
 			}
 		}
 	}
-
-	tcp := slices.IndexFunc(b.Results, func(r benchResult) bool { return r.Transport == "tcp" })
-	for i := range b.Results {
-		for k, f := range b.Results[i].figures() {
-			f.Value = bench.Median(f.rounds)
-			if tcp >= 0 {
-				// Zero, on an error, is no ratio.
-				f.AgainstTCP, _ = figureUnits[k].Speedup(f.rounds, b.Results[tcp].figures()[k].rounds)
-			}
-		}
-	}
+	b.summarize()
 	return nil
 }
 
-func (b *benchReport) write(w io.Writer) error {
-	where := "Between two processes on this host"
-	if b.Server != "" {
-		where = "To " + b.Server
+func (b *benchReport) measureOnce(w benchWorkload, r *benchResult, d time.Duration) error {
+	ctx, cancel := context.WithTimeout(context.Background(), benchLifetime)
+	defer cancel()
+	var cpu time.Duration
+	got, err := w.run(bench.Load{Dial: r.route.dial, Conns: b.Parallel, Size: w.size, Window: bench.Window{
+		Length: d,
+		Opened: func() { cpu = b.cpuTime() },
+		Closed: func() { cpu = b.cpuTime() - cpu },
+	}}, ctx)
+	if err == nil {
+		w.record(r, got, float64(cpu)/float64(got.Ops))
 	}
-	fmt.Fprintf(w, "%s; medians of %d rounds. In brackets: times better than TCP.\n\n", where, b.Rounds)
-	t := tabwriter.NewWriter(w, 0, 0, 3, ' ', 0)
-	fmt.Fprintf(t, "\t%[1]d B round trip\tits p99\t%[1]d B writes\t%[2]d KiB writes\n", b.SmallMessage, b.LargeMessage>>10)
-	for _, r := range b.Results {
-		fmt.Fprint(t, r.Transport)
-		for k, f := range r.figures() {
-			fmt.Fprint(t, "\t", figureUnits[k].Format(f.Value))
-			if f.AgainstTCP > 0 && r.Transport != "tcp" {
-				fmt.Fprintf(t, " (%s)", bench.FormatRatio(f.AgainstTCP))
-			}
-		}
-		fmt.Fprintln(t)
+	return err
+}
+
+// cpuTime is that of the processes on this host, or zero off Linux.
+func (b *benchReport) cpuTime() (sum time.Duration) {
+	for _, pid := range b.pids {
+		used, _ := bench.CPUTime(pid)
+		sum += used
 	}
-	for i, s := range b.Skipped {
-		if i == 0 {
-			fmt.Fprintln(t)
-		}
-		fmt.Fprintf(t, "%s was not measured: %s\n", s.Transport, s.Reason)
-	}
-	return t.Flush()
+	return sum
 }

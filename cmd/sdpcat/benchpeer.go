@@ -2,12 +2,9 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"io"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"time"
@@ -15,9 +12,6 @@ import (
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
 )
-
-// benchPeerVar makes sdpcat bench the second process of a local benchmark.
-const benchPeerVar = "SDPCAT_BENCH_PEER"
 
 // What a client of sdpcat bench -l can take. With bench.MaxSize that is 64 MiB
 // of buffers in all.
@@ -91,39 +85,9 @@ func serveBench(address string) error {
 	return nil
 }
 
-// startBenchPeer starts the second process and returns the ways to it.
-func startBenchPeer() (routes []route, stop func(), err error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, nil, err
-	}
-	cmd := exec.Command(self, "bench")
-	cmd.Env, cmd.Stderr = append(os.Environ(), benchPeerVar+"=1"), os.Stderr
-	in, err := cmd.StdinPipe()
-	if err != nil {
-		return nil, nil, err
-	}
-	out, err := cmd.StdoutPipe()
-	if err != nil {
-		return nil, nil, err
-	}
-	if err := cmd.Start(); err != nil {
-		return nil, nil, fmt.Errorf("starting the second process: %w", err)
-	}
-	stop = func() {
-		in.Close()
-		_ = cmd.Wait() // it shares our standard error
-	}
-	if err := json.NewDecoder(out).Decode(&routes); err != nil {
-		stop()
-		return nil, nil, fmt.Errorf("the second process did not start: %w", err)
-	}
-	return routes, stop, nil
-}
-
-// runBenchPeer prints its routes, and serves them until its input ends, which
-// it does however the first process ends.
-func runBenchPeer() error {
+// runBenchPeer is the second process of a local benchmark. It sends its routes,
+// and serves them until the first process ends.
+func runBenchPeer(_ struct{}, parent *bench.Parent) error {
 	rdma := route{Name: "rdma"}
 	if ip, err := firstRDMAAddr(); err != nil {
 		rdma.Failure = diagnose(err).String()
@@ -138,7 +102,7 @@ func runBenchPeer() error {
 	}
 	routes := []route{{Name: "shm", Address: "127.0.0.1:0"}, rdma, {Name: "unix", Address: socket}, {Name: "tcp", Address: "127.0.0.1:0"}}
 
-	s := bench.Server{MaxConns: benchMaxConns}
+	s := bench.Server{MaxConns: 2 * maxParallel}
 	for i, r := range routes {
 		if r.Failure != "" {
 			continue
@@ -152,9 +116,5 @@ func runBenchPeer() error {
 		routes[i].Address = l.Addr().String()
 		go s.Serve(l)
 	}
-	if err := json.NewEncoder(os.Stdout).Encode(routes); err != nil {
-		return err
-	}
-	_, err := io.Copy(io.Discard, os.Stdin)
-	return err
+	return parent.SendAndWait(routes)
 }

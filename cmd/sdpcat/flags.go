@@ -105,6 +105,31 @@ func (fs flagSet) seconds(name string, value time.Duration, usage string) *time.
 	return &value
 }
 
+// alias gives the flag called name a second name.
+func (fs flagSet) alias(alias, name string) {
+	fs.Var(fs.Lookup(name).Value, alias, "the same as -"+name)
+}
+
+// bytes defines a flag that takes 1 to limit bytes, with K or M for KiB or MiB.
+func (fs flagSet) bytes(name string, limit int, usage string) *int {
+	var value int
+	fs.Func(name, usage, func(s string) error {
+		unit := 1
+		if digits, ok := strings.CutSuffix(strings.ToUpper(s), "K"); ok {
+			s, unit = digits, 1<<10
+		} else if digits, ok := strings.CutSuffix(strings.ToUpper(s), "M"); ok {
+			s, unit = digits, 1<<20
+		}
+		n, err := strconv.Atoi(s)
+		if err != nil || n < 1 || n > limit/unit {
+			return fmt.Errorf("want 1 to %d bytes, such as 100 or 16K", limit)
+		}
+		value = n * unit
+		return nil
+	})
+	return &value
+}
+
 // A network is one of the stream networks that Dial and Listen take.
 type network string
 

@@ -220,7 +220,8 @@ func TestBadUsage(t *testing.T) {
 	for _, line := range []string{
 		"", "localhost", "-l", "-x localhost 1", "-lx 1", "-k localhost 1", "-p 1 localhost 1", "-lz 1",
 		"localhost 1 -w", "-w soon localhost 1", "-w -1 localhost 1", "-w NaN localhost 1", "-net udp localhost 1", "-net unix a b",
-		"proxy 1", "proxy 1 2", "bench -l", "bench localhost", "bench -time 0", "doctor localhost", "ls all", "devices all",
+		"proxy 1", "proxy 1 2", "bench -l", "bench localhost", "bench -time 0", "bench -P 0", "bench -P 33 localhost 1",
+		"bench -size 2M", "bench -net udp", "bench -net unix localhost 1", "bench -c localhost", "doctor localhost", "ls all", "devices all",
 	} {
 		p := sdpcat(t, strings.Fields(line)...)
 		assert.Equal(t, exitUsage, p.status(), line)

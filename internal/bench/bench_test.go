@@ -67,22 +67,100 @@ func send(t *testing.T, dial Dial, b []byte) net.Conn {
 	return c
 }
 
+func load(dial Dial, conns, size int) Load {
+	return Load{Dial: dial, Conns: conns, Size: size, Window: Window{Length: brief}}
+}
+
 func TestWorkloadsRun(t *testing.T) {
 	dial, _ := serve(t, new(Server))
-	ctx := t.Context()
-	for name, run := range map[string]func() (float64, error){
-		"ping-pong":    func() (float64, error) { return PingPong(ctx, dial, 3, 64, brief) },
-		"small writes": func() (float64, error) { return Stream(ctx, dial, 61, brief) },
-		"large writes": func() (float64, error) { return Stream(ctx, dial, MaxSize, brief) },
-		"churn":        func() (float64, error) { return Churn(ctx, dial, 64, brief) },
+	for name, run := range map[string]func(Load, context.Context) (Result, error){
+		"ping-pong": Load.PingPong, "upload": Load.Upload, "download": Load.Download, "churn": Load.Churn,
+		"round trips": func(l Load, ctx context.Context) (Result, error) { return l.RoundTrips(ctx, nil) },
+		"paced": func(l Load, ctx context.Context) (Result, error) {
+			return l.RoundTrips(ctx, AtRandom(time.Millisecond))
+		},
 	} {
-		rate, err := run()
-		require.NoError(t, err, name)
-		assert.Positive(t, rate, name)
+		for _, size := range []int{1, 61, MaxSize} {
+			var events []string
+			l := load(dial, 2, size)
+			l.Ready = func() bool { events = append(events, "asked"); return len(events) == 2 }
+			l.Opened = func() { events = append(events, "opened") }
+			l.Closed = func() { events = append(events, "closed") }
+			r, err := run(l, t.Context())
+			require.NoError(t, err, name)
+			assert.Positive(t, r.PerSecond(), name)
+			assert.Equal(t, []string{"asked", "asked", "opened", "closed"}, events, name)
+			if r.Times != nil {
+				assert.Positive(t, r.Times.Quantile(0.5), name)
+			}
+		}
 	}
-	h, err := RoundTrips(ctx, dial, 64, brief)
+}
+
+func TestUploadLeavesTheWarmUpOut(t *testing.T) {
+	var read, warmUp atomic.Int64
+	dial, _ := serve(t, &Server{ReadSize: 100, Work: func(n int) { read.Add(int64(n)) }})
+	l := load(func(ctx context.Context) (net.Conn, error) {
+		c, err := dial(ctx)
+		return countedConn{c.(*net.TCPConn), &warmUp}, err
+	}, 1, 64)
+	var before int64
+	l.Ready = func() bool { return true }
+	l.Opened = func() { before = warmUp.Load() - int64(requestLen) }
+	r, err := l.Upload(t.Context())
 	require.NoError(t, err)
-	assert.Positive(t, h.Quantile(0.5))
+	assert.Positive(t, before)
+	assert.Equal(t, read.Load()-before, r.Ops*64)
+}
+
+type countedConn struct {
+	*net.TCPConn
+	written *atomic.Int64
+}
+
+func (c countedConn) Write(b []byte) (int, error) {
+	c.written.Add(int64(len(b)))
+	return c.TCPConn.Write(b)
+}
+
+func TestMain(m *testing.M) {
+	RunIfPeer(func(factor int, parent *Parent) error {
+		for {
+			var n int
+			if err := parent.Receive(&n); err != nil {
+				return unlessEOF(err)
+			}
+			if n < 0 {
+				return errors.New("a negative number")
+			}
+			if err := parent.Send(n * factor); err != nil {
+				return err
+			}
+		}
+	})
+	os.Exit(m.Run())
+}
+
+func TestPeer(t *testing.T) {
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	var n int
+	p, err := StartJob(t.Context(), 6)
+	require.NoError(t, err)
+	require.NoError(t, p.Send(7))
+	require.NoError(t, p.Receive(&n))
+	assert.Equal(t, 42, n)
+	assert.NoError(t, p.Stop())
+
+	p, err = StartJob(t.Context(), 6)
+	require.NoError(t, err)
+	require.NoError(t, p.Send(-1))
+	assert.EqualError(t, p.Receive(&n), "a negative number")
+
+	ctx, cancel := context.WithCancel(t.Context())
+	p, err = StartJob(ctx, 6)
+	require.NoError(t, err)
+	cancel()
+	assert.ErrorContains(t, p.Receive(&n), "gave no reply")
 }
 
 func TestClientsNoticeLoss(t *testing.T) {
@@ -92,7 +170,7 @@ func TestClientsNoticeLoss(t *testing.T) {
 				_, _ = c.Write(Message(64))
 			}
 		})
-		_, err := PingPong(t.Context(), dial, 1, 64, brief)
+		_, err := load(dial, 1, 64).PingPong(t.Context())
 		assert.ErrorIs(t, err, errWrongEcho)
 	})
 	t.Run("short count", func(t *testing.T) {
@@ -100,8 +178,13 @@ func TestClientsNoticeLoss(t *testing.T) {
 			_, _ = io.Copy(io.Discard, c)
 			_, _ = c.Write([]byte{0, 0, 0, 0, 0, 0, 0, 63})
 		})
-		_, err := Stream(t.Context(), dial, 64, brief)
+		_, err := load(dial, 1, 64).Upload(t.Context())
 		assert.ErrorContains(t, err, "the sink read 63 bytes of")
+	})
+	t.Run("wrong download", func(t *testing.T) {
+		dial := impostor(t, func(c net.Conn) { _, _ = c.Write(make([]byte, 64)) })
+		_, err := load(dial, 1, 64).Download(t.Context())
+		assert.ErrorContains(t, err, "wrong message")
 	})
 	t.Run("silence", func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
@@ -109,7 +192,7 @@ func TestClientsNoticeLoss(t *testing.T) {
 			cancel()
 			_, _ = io.Copy(io.Discard, c)
 		})
-		_, err := RoundTrips(ctx, dial, 64, brief)
+		_, err := load(dial, 1, 64).RoundTrips(ctx, nil)
 		assert.ErrorIs(t, err, context.Canceled)
 	})
 }
@@ -152,7 +235,7 @@ func TestServerLimits(t *testing.T) {
 	})
 	t.Run("lifetime", func(t *testing.T) {
 		dial, complaint := serve(t, &Server{Lifetime: brief})
-		_, err := PingPong(t.Context(), dial, 1, 64, patience)
+		_, err := Load{dial, 1, 64, Window{Length: patience}}.PingPong(t.Context())
 		assert.Error(t, err)
 		assert.ErrorIs(t, complaint(), os.ErrDeadlineExceeded)
 	})
@@ -161,17 +244,17 @@ func TestServerLimits(t *testing.T) {
 func TestRate(t *testing.T) {
 	var calls atomic.Int64
 	op := func() error { calls.Add(1); return nil }
-	rate, err := Rate(t.Context(), brief, op, op)
+	r, err := Window{Length: brief}.Rate(t.Context(), op, op)
 	require.NoError(t, err)
-	assert.Positive(t, rate)
-	assert.LessOrEqual(t, rate*brief.Seconds(), float64(calls.Load()))
+	assert.Positive(t, r.Ops)
+	assert.LessOrEqual(t, r.Ops, calls.Load())
 
-	rate, err = Rate(t.Context(), time.Nanosecond, func() error { time.Sleep(brief); return nil })
+	r, err = Window{Length: time.Nanosecond}.Rate(t.Context(), func() error { time.Sleep(brief); return nil })
 	require.NoError(t, err)
-	assert.Positive(t, rate, "an operation that outlasts the measurement")
+	assert.Positive(t, r.Ops, "an operation that outlasts the measurement")
 
 	broken := errors.New("broken")
-	_, err = Rate(t.Context(), time.Hour, op, func() error { return broken })
+	_, err = Window{Length: time.Hour}.Rate(t.Context(), op, func() error { return broken })
 	assert.ErrorIs(t, err, broken)
 }
 

@@ -14,9 +14,11 @@ const (
 	PerSecond      Unit = "1/s"
 	BytesPerSecond Unit = "B/s"
 	Bytes          Unit = "B"
+	Footprint      Unit = "MiB"   // memory in use, counted in bytes
+	Cores          Unit = "cores" // processor time over elapsed time
 )
 
-// Format writes v to three digits, with a decimal prefix.
+// Format writes v to three digits, with its unit.
 func (u Unit) Format(v float64) string {
 	var names []string
 	switch u {
@@ -31,6 +33,10 @@ func (u Unit) Format(v float64) string {
 			return strconv.Itoa(int(v)) + " B"
 		}
 		names = []string{" B", " kB", " MB", " GB", " TB"}
+	case Footprint:
+		return threeDigits(v/(1<<20)) + " MiB"
+	case Cores:
+		return threeDigits(100*v) + "%"
 	default:
 		names = []string{" " + string(u)}
 	}
@@ -43,7 +49,7 @@ func (u Unit) Format(v float64) string {
 // Speedup returns how many times better the figures of a are than those of b,
 // as the median over rounds.
 func (u Unit) Speedup(a, b []float64) (float64, error) {
-	if u == Nanoseconds {
+	if u == Nanoseconds || u == Footprint || u == Cores {
 		return MedianRatio(b, a)
 	}
 	return MedianRatio(a, b)

@@ -24,6 +24,13 @@ func (h *Histogram) Add(d time.Duration) {
 	h.count++
 }
 
+func (h *Histogram) merge(other *Histogram) {
+	for i := range h.buckets {
+		h.buckets[i] += other.buckets[i]
+	}
+	h.count += other.count
+}
+
 // Count returns how many durations were added.
 func (h *Histogram) Count() uint64 { return h.count }
 

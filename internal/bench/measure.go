@@ -2,8 +2,7 @@ package bench
 
 import (
 	"context"
-	"errors"
-	"slices"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,21 +11,63 @@ import (
 // An Op is one operation of a workload, such as a round trip.
 type Op func() error
 
-// warmUp is how long a workload runs before a measurement of length d begins.
-func warmUp(d time.Duration) time.Duration { return min(d/4, 250*time.Millisecond) }
+// A Window is the measured part of a workload, which follows a warm-up.
+type Window struct {
+	// Length is stretched if need be until one operation has ended.
+	Length time.Duration
 
-// Rate runs each op in a loop on a goroutine of its own, and returns how many
-// operations a second ended during about d, after a warm-up. The time is
-// stretched if need be until one has ended. Rate waits for the operations in
-// progress, so the caller must make them fail when ctx ends.
-func Rate(ctx context.Context, d time.Duration, ops ...Op) (float64, error) {
-	const (
-		warming = iota
-		counting
-		stopped
-	)
+	// Ready, if set, is asked now and then, and the warm-up goes on until it
+	// returns true.
+	Ready func() bool
+
+	// Opened and Closed, if set, are called just before and just after the
+	// measured part, while the workload's connections are open.
+	Opened, Closed func()
+}
+
+// A Result says what happened during a [Window].
+type Result struct {
+	Ops     int64
+	Elapsed time.Duration
+
+	// Times holds how long each operation took, with one read of the clock. It
+	// is nil for the workloads that only count.
+	Times *Histogram
+}
+
+// PerSecond returns the rate of the operations.
+func (r Result) PerSecond() float64 { return float64(r.Ops) / r.Elapsed.Seconds() }
+
+// warmUp waits while a workload runs.
+func (w Window) warmUp(ctx context.Context) {
+	sleep(ctx, min(w.Length/4, 250*time.Millisecond))
+	for w.Ready != nil && ctx.Err() == nil && !w.Ready() {
+		sleep(ctx, 10*time.Millisecond)
+	}
+}
+
+func call(hook func()) {
+	if hook != nil {
+		hook()
+	}
+}
+
+// Rate runs each op in a loop on a goroutine of its own, and counts the
+// operations that end in the window. It waits for those in progress, so the
+// caller must make them fail when ctx ends.
+func (w Window) Rate(ctx context.Context, ops ...Op) (Result, error) {
+	return w.run(ctx, new(atomic.Int32), ops)
+}
+
+// The phases of a workload.
+const (
+	warming = iota
+	counting
+	stopped
+)
+
+func (w Window) run(ctx context.Context, phase *atomic.Int32, ops []Op) (Result, error) {
 	var (
-		phase   atomic.Int32
 		total   atomic.Int64
 		workers sync.WaitGroup
 		once    sync.Once
@@ -54,10 +95,11 @@ func Rate(ctx context.Context, d time.Duration, ops ...Op) (float64, error) {
 			}
 		})
 	}
-	sleep(ctx, warmUp(d))
+	w.warmUp(ctx)
+	call(w.Opened)
 	start := time.Now()
 	phase.Store(counting)
-	sleep(ctx, d)
+	sleep(ctx, w.Length)
 	select {
 	case <-counted:
 	case <-ctx.Done():
@@ -65,45 +107,63 @@ func Rate(ctx context.Context, d time.Duration, ops ...Op) (float64, error) {
 	phase.Store(stopped)
 	elapsed := time.Since(start)
 	workers.Wait()
-	if err := context.Cause(ctx); err != nil {
-		return 0, err
-	}
-	return float64(total.Load()) / elapsed.Seconds(), nil
+	call(w.Closed)
+	return Result{Ops: total.Load(), Elapsed: elapsed}, context.Cause(ctx)
 }
 
-// Latency runs op back to back for d, after a warm-up, and returns how long
-// the calls took. Each figure includes one read of the clock.
-func Latency(d time.Duration, op Op) (*Histogram, error) {
-	h := new(Histogram)
-	start, warm := time.Now(), warmUp(d)
-	for before := time.Duration(0); before < warm+d || h.Count() == 0; {
-		if err := op(); err != nil {
-			return nil, err
-		}
-		now := time.Since(start)
-		if before >= warm {
-			h.Add(now - before)
-		}
-		before = now
-	}
-	return h, nil
+// A Pace returns the time from when one operation was due until the next is.
+type Pace func() time.Duration
+
+// Every is a steady pace.
+func Every(interval time.Duration) Pace { return func() time.Duration { return interval } }
+
+// AtRandom is the pace of independent arrivals with a mean interval.
+func AtRandom(mean time.Duration) Pace {
+	return func() time.Duration { return time.Duration(rand.ExpFloat64() * float64(mean)) }
 }
 
-// Paced runs op once in each interval for d, and returns how long the calls
-// took. Intervals that pass during a call are skipped.
-func Paced(d, interval time.Duration, op Op) (*Histogram, error) {
-	h := new(Histogram)
-	tick := time.NewTicker(interval)
-	defer tick.Stop()
-	for start := time.Now(); time.Since(start) < d || h.Count() == 0; {
-		<-tick.C
-		before := time.Since(start)
-		if err := op(); err != nil {
-			return nil, err
+// maxBacklog is how far a paced loop may fall behind before it drops its turns.
+// Go's timers can be a millisecond late, and catching up on that keeps the rate.
+const maxBacklog = 5 * time.Millisecond
+
+// Latency is [Window.Rate], and also times each operation from its start. Each
+// loop keeps to pace, or runs flat out if that is nil.
+func (w Window) Latency(ctx context.Context, pace Pace, ops ...Op) (Result, error) {
+	var (
+		phase atomic.Int32
+		epoch = time.Now()
+		times = make([]Histogram, len(ops))
+		timed = make([]Op, len(ops))
+	)
+	for i, op := range ops {
+		var due, now time.Duration
+		timed[i] = func() error {
+			if pace != nil {
+				due = max(due, now-maxBacklog) + pace()
+				time.Sleep(due - now)
+				now = time.Since(epoch)
+			}
+			before := now
+			err := op()
+			now = time.Since(epoch)
+			if phase.Load() != warming {
+				times[i].Add(now - before)
+			}
+			return err
 		}
-		h.Add(time.Since(start) - before)
 	}
-	return h, nil
+	r, err := w.run(ctx, &phase, timed)
+	r.Times = new(Histogram)
+	for i := range times {
+		r.Times.merge(&times[i])
+	}
+	return r, err
+}
+
+// Compute keeps a processor busy for d.
+func Compute(d time.Duration) {
+	for start := time.Now(); time.Since(start) < d; {
+	}
 }
 
 // Lateness sleeps for interval again and again during d, and returns by how
@@ -116,25 +176,6 @@ func Lateness(d, interval time.Duration) *Histogram {
 		h.Add(time.Since(before) - interval)
 	}
 	return h
-}
-
-// Median returns the median of values, which must not be empty.
-func Median(values []float64) float64 {
-	s := slices.Sorted(slices.Values(values))
-	return (s[(len(s)-1)/2] + s[len(s)/2]) / 2
-}
-
-// MedianRatio returns the median of a[i]/b[i]. Pairing the figures of one round
-// cancels what the machine's state did to both.
-func MedianRatio(a, b []float64) (float64, error) {
-	if len(a) == 0 || len(a) != len(b) || slices.Min(b) <= 0 {
-		return 0, errors.New("no pairs of positive figures to compare")
-	}
-	ratios := make([]float64, len(a))
-	for i := range a {
-		ratios[i] = a[i] / b[i]
-	}
-	return Median(ratios), nil
 }
 
 func sleep(ctx context.Context, d time.Duration) {

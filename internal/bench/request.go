@@ -19,6 +19,7 @@ type kind uint8
 const (
 	kindEcho kind = 1 + iota
 	kindSink
+	kindSource
 )
 
 type request struct {
@@ -37,7 +38,7 @@ func parseRequest(b [requestLen]byte) (request, error) {
 		return request{}, errors.New("not a benchmark request of this version")
 	}
 	k, size := kind(b[len(magic)]), binary.BigEndian.Uint32(b[len(magic)+1:])
-	if k != kindEcho && k != kindSink {
+	if k < kindEcho || k > kindSource {
 		return request{}, fmt.Errorf("unknown workload %d", k)
 	}
 	if size == 0 || size > MaxSize {

@@ -1,11 +1,13 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"sync/atomic"
 	"time"
 )
@@ -26,6 +28,13 @@ type Server struct {
 
 	// Lifetime is how long a connection may last after its request.
 	Lifetime time.Duration
+
+	// ReadSize, if set, is how many bytes a sink offers to each Read.
+	ReadSize int
+
+	// Work, if set, is called by a sink with the result of each Read, to play a
+	// reader that has something to do with the bytes.
+	Work func(n int)
 
 	// Failed, if set, is told why a connection was dropped. Calls may overlap.
 	Failed func(client net.Addr, err error)
@@ -92,8 +101,11 @@ func (s *Server) answer(c net.Conn) error {
 			return err
 		}
 	}
-	if req.kind == kindSink {
-		return sink(c, req.size)
+	switch req.kind {
+	case kindSink:
+		return s.sink(c, req.size)
+	case kindSource:
+		return source(c, req.size)
 	}
 	return echo(c, req.size)
 }
@@ -105,8 +117,8 @@ func echo(c net.Conn, size int) error {
 			// Answering the client's FIN with a reset leaves no socket in
 			// TIME_WAIT, so a client that dials in a loop never runs out of
 			// ports. It spares TCP one packet.
-			if tc, ok := c.(*net.TCPConn); ok {
-				_ = tc.SetLinger(0)
+			if c, ok := c.(interface{ SetLinger(int) error }); ok {
+				_ = c.SetLinger(0)
 			}
 			return unlessEOF(err)
 		}
@@ -118,23 +130,42 @@ func echo(c net.Conn, size int) error {
 
 // sink checks only the last byte of each read: a pass over all of them would
 // cost as much as the transfer that is being measured.
-func sink(c net.Conn, size int) error {
-	buf := make([]byte, max(size, sinkBuffer))
+func (s *Server) sink(c net.Conn, size int) error {
+	buf := make([]byte, cmp.Or(s.ReadSize, max(size, sinkBuffer)))
 	var total uint64
+	report := func() error { return binary.Write(c, binary.BigEndian, total) }
 	for {
 		n, err := c.Read(buf)
 		if n > 0 {
 			total += uint64(n)
-			if buf[n-1] != patternAt(int((total-1)%uint64(size))) {
+			at := int((total - 1) % uint64(size))
+			switch last, want := buf[n-1], patternAt(at); {
+			case last == want:
+			case last == ^want && at == size-1:
+				err = cmp.Or(err, report())
+			default:
 				return fmt.Errorf("byte %d of the stream is wrong", total-1)
+			}
+			if s.Work != nil {
+				s.Work(n)
 			}
 		}
 		if errors.Is(err, io.EOF) {
-			_, err = c.Write(binary.BigEndian.AppendUint64(buf[:0], total))
-			return err
+			return report()
 		}
 		if err != nil {
 			return err
+		}
+	}
+}
+
+// source writes until the client closes, which is how it says stop.
+func source(c net.Conn, size int) error {
+	for msg := Message(size); ; {
+		if _, err := c.Write(msg); errors.Is(err, os.ErrDeadlineExceeded) {
+			return err
+		} else if err != nil {
+			return nil
 		}
 	}
 }

@@ -15,7 +15,7 @@ import (
 // The chart's layout, in pixels.
 const (
 	chartWidth = 860
-	plotLeft   = 300
+	plotLeft   = 320
 	plotRight  = 750
 	plotTop    = 84
 	rowHeight  = 22
@@ -42,7 +42,7 @@ type bar struct {
 // bars lists the verdicts that have a target, under a heading for each baseline.
 func (r results) bars() []bar {
 	var bars []bar
-	for _, c := range []contender{tcp, ucx} {
+	for _, c := range baselines {
 		heading := []bar{{title: "Against " + c.title()}}
 		for _, row := range r.Rows {
 			for _, l := range row.Lines {
@@ -86,7 +86,7 @@ func (r results) chart() ([]byte, error) {
 		put(`<rect class="%s" x="%.1f" y="%d" width="%.1f" height="12"/>`, class, x, y, width)
 	}
 
-	const title = "Shared memory: times better than the baseline (log scale)"
+	const title = "sdpnet on one host: times better than the baseline (log scale)"
 	bottom := plotTop + len(bars)*rowHeight
 	put(`<svg xmlns="http://www.w3.org/2000/svg" role="img" width="%[1]d" height="%[2]d" viewBox="0 0 %[1]d %[2]d">`, chartWidth, bottom+56)
 	put(`<title>%s</title><style>%s</style>`, title, chartStyle)

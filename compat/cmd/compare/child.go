@@ -4,10 +4,8 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"runtime/pprof"
@@ -17,15 +15,14 @@ import (
 	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
-// jobVar holds a job as JSON, and makes this program do it.
-const jobVar = "SDPNET_COMPARE_JOB"
-
 type role string
 
 const (
-	roleServer role = "server" // prints its endpoint, and serves until its input ends
-	roleClient role = "client" // prints its figures
-	roleHog    role = "hog"    // keeps a core busy until its input ends
+	roleServer  role = "server"  // sends its endpoint, and serves until it is stopped
+	roleClient  role = "client"  // sends its figures
+	roleVisitor role = "visitor" // sends the time of its first dial, round trip and close
+	roleCaller  role = "caller"  // is one of many client processes
+	roleHog     role = "hog"     // keeps a core busy until it is stopped
 )
 
 // A job is what one child process does.
@@ -45,11 +42,7 @@ type endpoint struct {
 	PID      int
 }
 
-func runChild(encoded string) (err error) {
-	var j job
-	if err := json.Unmarshal([]byte(encoded), &j); err != nil {
-		return fmt.Errorf("%s: %w", jobVar, err)
-	}
+func (j job) do(parent *bench.Parent) (err error) {
 	if j.Profile != "" {
 		f, createErr := os.Create(j.Profile)
 		if createErr != nil {
@@ -62,53 +55,74 @@ func runChild(encoded string) (err error) {
 			pprof.StopCPUProfile()
 			err = errors.Join(err, f.Close())
 		}()
+		j.Profile = "" // not for our own children
 	}
 
-	var reply any
+	ctx := context.Background()
 	switch j.Role {
 	case roleClient:
-		reply, err = runClient(context.Background(), j)
+		got, err := runClient(ctx, j)
+		if err != nil {
+			return err
+		}
+		return parent.Send(got)
 	case roleServer:
-		reply, err = startServer(j)
+		at, err := startServer(j)
+		if err != nil {
+			return err
+		}
+		return parent.SendAndWait(at)
+	case roleVisitor:
+		return visitOnce(ctx, j, parent)
+	case roleCaller:
+		return callOnCue(ctx, j, parent)
 	case roleHog:
-		go func() {
-			for n := 0; ; n++ {
-			}
-		}()
-	default:
-		err = fmt.Errorf("unknown role %q", j.Role)
+		go compute()
+		return parent.SendAndWait(nil)
 	}
-	if err != nil {
-		return err
-	}
-	if err := json.NewEncoder(os.Stdout).Encode(reply); err != nil {
-		return err
-	}
-	if j.Role != roleClient {
-		_, err = io.Copy(io.Discard, os.Stdin)
-	}
-	return err
+	return fmt.Errorf("unknown role %q", j.Role)
 }
 
-func (c contender) listen() (net.Listener, error) {
-	switch c {
-	case shm:
-		return sdpnet.Listen("tcp", "127.0.0.1:0")
-	case unixSock:
+func compute() {
+	for n := 0; ; n++ {
+	}
+}
+
+// network is what the job passes to Listen and Dial.
+func (j job) network() string {
+	switch {
+	case j.Contender == unixSock:
+		return "unix"
+	case j.Contender == shm && j.Workload.Ends == direct:
+		return "shm"
+	}
+	return "tcp"
+}
+
+func (j job) listen() (net.Listener, error) {
+	switch {
+	case j.Contender == unixSock:
 		return net.Listen("unix", fmt.Sprintf("@sdpnet-compare-%d", os.Getpid()))
+	case j.Contender == shm && j.Workload.Ends != plainServer:
+		return sdpnet.Listen(j.network(), "127.0.0.1:0")
 	}
 	return net.Listen("tcp", "127.0.0.1:0")
 }
 
-func (c contender) dialer(addr string) bench.Dial {
-	if c != shm {
-		var d net.Dialer
-		return func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, string(c), addr) }
+func plainDial(network, addr string) bench.Dial {
+	var d net.Dialer
+	return func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, network, addr) }
+}
+
+func (j job) dialer() bench.Dial {
+	network, addr := j.network(), j.Server.Addr
+	if j.Contender != shm || j.Workload.Ends == plainClient {
+		return plainDial(network, addr)
 	}
 	var d sdpnet.Dialer
 	return func(ctx context.Context) (net.Conn, error) {
-		conn, err := d.DialContext(ctx, "tcp", addr)
-		if err != nil || sdpnet.TransportOf(conn) == sdpnet.SHM {
+		conn, err := d.DialContext(ctx, network, addr)
+		if err != nil || j.Workload.Ends == plainServer || sdpnet.TransportOf(conn) == sdpnet.SHM {
 			return conn, err
 		}
 		// Its figures would be TCP's under the wrong name.

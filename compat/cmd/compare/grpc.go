@@ -9,7 +9,6 @@ import (
 	"log"
 	"net"
 	"slices"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -33,17 +32,17 @@ func serveGRPC(l net.Listener) {
 	log.Fatal(s.Serve(l))
 }
 
-// grpcRate returns the unary calls a second of w.Conns callers, which share
+// grpcRate counts the unary calls of l.Conns callers, which share
 // one connection as gRPC's callers do.
-func grpcRate(ctx context.Context, dial bench.Dial, w workload, d time.Duration) (float64, error) {
+func grpcRate(ctx context.Context, l bench.Load) (bench.Result, error) {
 	conn, err := grpc.NewClient("passthrough:///localhost",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return dial(ctx) }))
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return l.Dial(ctx) }))
 	if err != nil {
-		return 0, err
+		return bench.Result{}, err
 	}
 	defer func() { _ = conn.Close() }()
-	out := wrapperspb.Bytes(bench.Message(w.Size))
+	out := wrapperspb.Bytes(bench.Message(l.Size))
 	call := func() error {
 		in := new(wrapperspb.BytesValue)
 		if err := conn.Invoke(ctx, "/compare.Echo/Echo", out, in); err != nil {
@@ -55,7 +54,7 @@ func grpcRate(ctx context.Context, dial bench.Dial, w workload, d time.Duration)
 		return nil
 	}
 	if err := call(); err != nil {
-		return 0, err
+		return bench.Result{}, err
 	}
-	return bench.Rate(ctx, d, slices.Repeat([]bench.Op{call}, w.Conns)...)
+	return l.Rate(ctx, slices.Repeat([]bench.Op{call}, l.Conns)...)
 }

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -99,16 +98,16 @@ func (s *segment) drain(size int) {
 	}
 }
 
-// hardwareRate returns the round trips a second of one cache line, or the
-// messages a second that can be copied into a ring and out of it.
-func hardwareRate(ctx context.Context, w workload, d time.Duration) (float64, error) {
+// hardwareRate counts the round trips of one cache line, or the messages that
+// can be copied into a ring and out of it.
+func hardwareRate(ctx context.Context, w workload, window bench.Window) (bench.Result, error) {
 	s, err := mapSegment(w)
 	if err != nil {
-		return 0, err
+		return bench.Result{}, err
 	}
 	var at uint64
 	if w.Kind == pingPong {
-		return bench.Rate(ctx, d, func() error {
+		return window.Rate(ctx, func() error {
 			s.ball.Store(at + 1)
 			for at += 2; s.ball.Load() != at; {
 			}
@@ -116,7 +115,7 @@ func hardwareRate(ctx context.Context, w workload, d time.Duration) (float64, er
 		})
 	}
 	msg := bench.Message(w.Size)
-	perSecond, err := bench.Rate(ctx, d, func() error {
+	r, err := window.Rate(ctx, func() error {
 		for at-s.read.Load() == ringSize {
 		}
 		at += uint64(copy(s.ring[at%ringSize:], msg))
@@ -126,7 +125,7 @@ func hardwareRate(ctx context.Context, w workload, d time.Duration) (float64, er
 	for s.read.Load() != at {
 	}
 	if s.spoilt.Load() {
-		return 0, errors.New("the ring delivered a wrong message")
+		return bench.Result{}, errors.New("the ring delivered a wrong message")
 	}
-	return perSecond, err
+	return r, err
 }

@@ -9,7 +9,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"time"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
 )
@@ -22,14 +21,14 @@ func serveHTTP(l net.Listener, size int) {
 	})))
 }
 
-// httpRate returns the HTTP/1.1 GET requests a second of w.Conns callers, each
+// httpRate counts the HTTP/1.1 GET requests of l.Conns callers, each
 // on a connection of its own that is kept alive.
-func httpRate(ctx context.Context, dial bench.Dial, w workload, d time.Duration) (float64, error) {
-	want := bench.Message(w.Size)
-	ops := make([]bench.Op, w.Conns)
+func httpRate(ctx context.Context, l bench.Load) (bench.Result, error) {
+	want := bench.Message(l.Size)
+	ops := make([]bench.Op, l.Conns)
 	for i := range ops {
 		client := &http.Client{Transport: &http.Transport{
-			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx) },
+			DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return l.Dial(ctx) },
 		}}
 		defer client.CloseIdleConnections()
 		var got bytes.Buffer
@@ -49,8 +48,8 @@ func httpRate(ctx context.Context, dial bench.Dial, w workload, d time.Duration)
 			return nil
 		}
 		if err := ops[i](); err != nil {
-			return 0, err
+			return bench.Result{}, err
 		}
 	}
-	return bench.Rate(ctx, d, ops...)
+	return l.Rate(ctx, ops...)
 }

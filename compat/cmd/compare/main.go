@@ -15,17 +15,19 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 const usage = `Usage: scripts/compare [flags]
 
-Measures shared memory against TCP loopback, Unix sockets, UCX and the
-hardware's limits, between two processes. All rows take under four minutes.
+Measures sdpnet against TCP loopback, Unix sockets, UCX and the hardware's
+limits, between two processes. All rows take about eight minutes.
 
   scripts/compare -json docs/performance.json
-  scripts/compare -render docs/performance.json
+  scripts/compare -render docs/performance.json -page docs/performance.md
   scripts/compare -run '^http' -only shm,tcp -rounds 3
-  scripts/compare -run '^dial' -only shm -time 2s -cpuprofile /tmp/p
+  scripts/compare -run '^dial$' -only shm -time 2s -cpuprofile /tmp/p
   go tool pprof -top /tmp/p.dial.shm.client.*.pprof
 
 Flags:
@@ -35,13 +37,7 @@ Flags:
 var errUsage = errors.New("bad usage")
 
 func main() {
-	if encoded, ok := os.LookupEnv(jobVar); ok {
-		if err := runChild(encoded); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(1)
-		}
-		return
-	}
+	bench.RunIfPeer(job.do)
 	// Ending in good order on each of these is what removes the cgroup.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
@@ -64,11 +60,11 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		fmt.Fprint(stderr, usage)
 		flags.PrintDefaults()
 	}
-	flags.Func("run", "measure only the rows whose names match `REGEXP`", func(s string) (err error) {
+	flags.Func("run", "measure only the rows whose names or tables match `REGEXP`", func(s string) (err error) {
 		pattern, err = regexp.Compile(s)
 		return err
 	})
-	flags.Func("only", "measure only this comma `LIST` of shm, tcp, unix, ucx, hw", func(s string) error {
+	flags.Func("only", "measure only this comma `LIST` of shm, tcp, unix, ucx, hw, none", func(s string) error {
 		p.only = nil
 		for name := range strings.SplitSeq(s, ",") {
 			if !slices.Contains(contenders, contender(name)) {
@@ -78,13 +74,14 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		}
 		return nil
 	})
-	flags.IntVar(&p.rounds, "rounds", 5, "how many times each contender runs in each row")
-	flags.DurationVar(&p.time, "time", 300*time.Millisecond, "length of one measurement; rows that settle slowly double it")
+	flags.IntVar(&p.rounds, "rounds", 5, "how many times each contender runs in each row; the slowest rows stop sooner")
+	flags.DurationVar(&p.time, "time", 300*time.Millisecond, "length of one measurement; rows that settle slowly take a multiple")
 	flags.StringVar(&p.profile, "cpuprofile", "", "write both processes' CPU profiles to `PREFIX`.ROW.CONTENDER.ROLE.ROUND.pprof")
 	var (
-		list     = flags.Bool("list", false, "print the names of the rows")
+		list     = flags.Bool("list", false, "print the table and name of each row")
 		jsonPath = flags.String("json", "", "save the results in `FILE`")
-		saved    = flags.String("render", "", "measure nothing: print the results in `FILE` as a Markdown table, and draw the chart")
+		saved    = flags.String("render", "", "measure nothing: print the results in `FILE` as Markdown tables, and draw the chart")
+		pagePath = flags.String("page", "", "with -render, replace the tables in this Markdown `FILE` instead of printing them")
 		svgPath  = flags.String("svg", "docs/performance.svg", "the `FILE` that -render draws the chart in")
 	)
 	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) {
@@ -94,7 +91,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	}
 
 	rows := slices.DeleteFunc(allRows(), func(r row) bool {
-		return !pattern.MatchString(r.name) ||
+		return !pattern.MatchString(r.name) && !pattern.MatchString(r.table) ||
 			!slices.ContainsFunc(r.contenders, func(c contender) bool { return slices.Contains(p.only, c) })
 	})
 	complain := func(s string) error {
@@ -109,10 +106,10 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	case len(rows) == 0:
 		return complain("no row matches; -list names them")
 	case *saved != "":
-		return render(*saved, *svgPath, stdout)
+		return render(*saved, *pagePath, *svgPath, stdout)
 	case *list:
 		for _, r := range rows {
-			fmt.Fprintf(stdout, "%-20s %s\n", r.name, r.lines[0].title)
+			fmt.Fprintf(stdout, "%-9s %-20s %s\n", r.table, r.name, r.lines[0].title)
 		}
 		return nil
 	}
@@ -137,22 +134,44 @@ func compare(ctx context.Context, p plan, rows []row, jsonPath string, stdout io
 			}
 		}
 	}
-	fmt.Fprintf(stdout, "\n%s\n", res.summary())
+	fmt.Fprintf(stdout, "\n%s\n%s\n", res.stateTable(), res.summary())
 	if res.failed() {
 		return errors.New("some measurements failed")
 	}
 	return nil
 }
 
-func render(jsonPath, svgPath string, stdout io.Writer) error {
+// render prints the tables, or puts them in the page if there is one, and
+// draws the chart.
+func render(jsonPath, pagePath, svgPath string, stdout io.Writer) error {
 	res, err := loadResults(jsonPath)
 	if err != nil {
 		return err
 	}
-	res.writeMarkdown(stdout)
+	if pagePath == "" {
+		for _, b := range res.blocks() {
+			fmt.Fprintln(stdout, b)
+		}
+	} else if err := rewritePage(pagePath, res.blocks()); err != nil {
+		return err
+	}
 	svg, err := res.chart()
 	if err != nil {
 		return err
 	}
 	return os.WriteFile(svgPath, svg, 0o644)
+}
+
+func rewritePage(path string, blocks []block) error {
+	old, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	page := string(old)
+	for _, b := range blocks {
+		if page, err = b.replaceIn(page); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	return os.WriteFile(path, []byte(page), 0o644)
 }

@@ -38,8 +38,15 @@ type machine struct {
 
 type rowResult struct {
 	Name  string       `json:"name"`
+	Table string       `json:"table"`
 	Lines []lineResult `json:"lines"`
 	Gaps  []gap        `json:"gaps,omitempty"`
+
+	// Distances has what coreDistance read before and after each round.
+	Distances map[contender][][2]float64 `json:"core_distances_ns"`
+
+	// Shared has, for each round, the share of our bytes that took shared memory.
+	Shared []float64 `json:"shared,omitempty"`
 }
 
 // A gap says why a contender has no figures.
@@ -53,12 +60,13 @@ type lineResult struct {
 	Title   string                  `json:"title"`
 	Unit    bench.Unit              `json:"unit"`
 	Targets targets                 `json:"targets,omitempty"`
+	Limit   *limit                  `json:"limit,omitempty"`
 	Rounds  map[contender][]float64 `json:"rounds"`
 }
 
-// A verdict is how shared memory did against one baseline.
+// A verdict is how sdpnet did against one baseline.
 type verdict struct {
-	speedup float64 // above 1 when shared memory is better
+	speedup float64 // above 1 when sdpnet is better
 	target  float64 // zero if there is none
 }
 
@@ -67,6 +75,18 @@ func (v verdict) short() bool { return v.speedup < v.target }
 func (l lineResult) against(c contender) (verdict, bool) {
 	speedup, err := l.Unit.Speedup(l.Rounds[shm], l.Rounds[c])
 	return verdict{speedup, l.Targets[c]}, err == nil
+}
+
+// withinLimit returns the most that our figure should be, and whether it is
+// more. The last result is false if there is no limit or no figure.
+func (l lineResult) withinLimit() (most float64, short, ok bool) {
+	if l.Limit == nil || len(l.Rounds[shm]) == 0 || l.Limit.AboveTCP && len(l.Rounds[tcp]) == 0 {
+		return 0, false, false
+	}
+	if most = l.Limit.Most; l.Limit.AboveTCP {
+		most += bench.Median(l.Rounds[tcp])
+	}
+	return most, bench.Median(l.Rounds[shm]) > most, true
 }
 
 // median is c's figure as text, or empty.
@@ -79,17 +99,24 @@ func (l lineResult) median(c contender) string {
 
 // score counts the targets that were met, missed, and not measured.
 func (r results) score() (met, missed, open int) {
+	count := func(short, measured bool) {
+		switch {
+		case !measured:
+			open++
+		case short:
+			missed++
+		default:
+			met++
+		}
+	}
 	for _, row := range r.Rows {
 		for _, l := range row.Lines {
 			for c := range l.Targets {
-				switch v, ok := l.against(c); {
-				case !ok:
-					open++
-				case v.short():
-					missed++
-				default:
-					met++
-				}
+				v, ok := l.against(c)
+				count(v.short(), ok)
+			}
+			if _, short, ok := l.withinLimit(); l.Limit != nil {
+				count(short, ok)
 			}
 		}
 	}

@@ -3,16 +3,25 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"runtime"
 	"slices"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
-// patience is how much longer than planned a measurement may take.
-const patience = 30 * time.Second
+const (
+	// patience is how much longer than planned a measurement may take. Most of
+	// it is for starting 2,000 processes.
+	patience = 2 * time.Minute
+
+	// nearlyAll is the share of bytes from which a row counts as shared memory's.
+	nearlyAll = 0.999
+)
 
 // A plan says how rows are measured.
 type plan struct {
@@ -26,42 +35,48 @@ type plan struct {
 // processes, and a different one goes first. One that fails is dropped from
 // the row, with its reason.
 func (p plan) run(ctx context.Context, r row) rowResult {
-	result := rowResult{Name: r.name}
+	result := rowResult{Name: r.name, Table: r.table, Distances: map[contender][][2]float64{}}
 	for _, l := range r.lines {
 		result.Lines = append(result.Lines, lineResult{
-			Title: l.title, Unit: l.figure.unit(), Targets: l.targets, Rounds: map[contender][]float64{},
+			Title: l.title, Unit: l.figure.unit(), Targets: l.targets, Limit: l.limit, Rounds: map[contender][]float64{},
 		})
 	}
 	field := slices.DeleteFunc(slices.Clone(r.contenders), func(c contender) bool { return !slices.Contains(p.only, c) })
-	dropped := map[contender]bool{}
-	for round := range p.rounds {
+	for round := range min(p.rounds, cmp.Or(r.maxRounds, p.rounds)) {
 		for i := range field {
 			c := field[(i+round)%len(field)]
-			if dropped[c] {
+			if slices.ContainsFunc(result.Gaps, func(g gap) bool { return g.Contender == c }) {
 				continue
 			}
+			before, beforeErr := coreDistance()
 			got, err := p.measure(ctx, r, c, round)
-			if err != nil {
-				dropped[c] = true
-				result.Gaps = append(result.Gaps, gap{c, err.Error(), !errors.As(err, new(unavailable))})
+			after, afterErr := coreDistance()
+			if err := errors.Join(err, beforeErr, afterErr); err != nil {
+				result.drop(c, err)
+				continue
+			}
+			result.Distances[c] = append(result.Distances[c], [2]float64{before, after})
+			if share, ok := got[sharedShare]; ok {
+				result.Shared = append(result.Shared, share)
 			}
 			for k, l := range r.lines {
-				if rounds := result.Lines[k].Rounds; err != nil {
-					delete(rounds, c)
-				} else {
-					rounds[c] = append(rounds[c], got[l.figure])
-				}
+				result.Lines[k].Rounds[c] = append(result.Lines[k].Rounds[c], got[l.figure])
 			}
 		}
 	}
 	return result
 }
 
-func (p plan) measure(ctx context.Context, r row, c contender, round int) (got figures, err error) {
-	j := job{Contender: c, Workload: r.workload, Time: p.time}
-	if r.long {
-		j.Time *= 2
+func (row *rowResult) drop(c contender, why error) {
+	row.Gaps = append(row.Gaps, gap{c, why.Error(), !errors.As(why, new(unavailable))})
+	delete(row.Distances, c)
+	for _, l := range row.Lines {
+		delete(l.Rounds, c)
 	}
+}
+
+func (p plan) measure(ctx context.Context, r row, c contender, round int) (got figures, err error) {
+	j := job{Contender: c, Workload: r.workload, Time: p.time * time.Duration(max(r.stretch, 1))}
 	ctx, cancel := context.WithTimeoutCause(ctx, 3*j.Time+patience, errors.New("it did not finish in time"))
 	defer cancel()
 	defer func() {
@@ -86,7 +101,7 @@ func (p plan) measure(ctx context.Context, r row, c contender, round int) (got f
 			return nil, unavailable{err}
 		}
 	}
-	spawn := func(as role) (*process, error) {
+	spawn := func(as role) (*bench.Peer, error) {
 		j.Role = as
 		if p.profile != "" {
 			j.Profile = fmt.Sprintf("%s.%s.%s.%s.%d.pprof", p.profile, r.name, c, as, round+1)
@@ -94,21 +109,39 @@ func (p plan) measure(ctx context.Context, r row, c contender, round int) (got f
 		return s.spawn(ctx, j)
 	}
 
-	server, err := spawn(roleServer)
-	if err != nil {
-		return nil, err
-	}
-	defer server.kill()
-	if err := server.receive(&j.Server); err != nil {
-		return nil, fmt.Errorf("server: %w", err)
+	var server *bench.Peer
+	if c != none {
+		if server, err = spawn(roleServer); err != nil {
+			return nil, err
+		}
+		defer server.Kill()
+		if err := server.Receive(&j.Server); err != nil {
+			return nil, fmt.Errorf("server: %w", err)
+		}
 	}
 	client, err := spawn(roleClient)
 	if err != nil {
 		return nil, err
 	}
-	defer client.kill()
-	if err := client.receive(&got); err != nil {
-		return nil, fmt.Errorf("client: %w; server: %w", err, server.explain(errors.New("no complaint")))
+	defer client.Kill()
+	if err = client.Receive(&got); err == nil {
+		err = client.Stop()
 	}
-	return got, errors.Join(client.stop(), server.stop())
+	if err != nil {
+		err = fmt.Errorf("client: %w", err)
+	}
+	if server != nil {
+		if serverErr := server.Stop(); serverErr != nil {
+			err = errors.Join(err, fmt.Errorf("server: %w", serverErr))
+		}
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case c == shm && !r.mayUseTCP && got[sharedShare] < nearlyAll:
+		return nil, fmt.Errorf("only %.1f%% of the measured bytes took shared memory", 100*got[sharedShare])
+	case r.condition == smallServer:
+		got[serverPeak], err = s.group.peakMemory()
+	}
+	return got, err
 }

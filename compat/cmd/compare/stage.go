@@ -4,13 +4,11 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"os"
-	"os/exec"
 	"runtime"
 
-	"golang.org/x/sys/unix"
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 // unavailable marks a measurement that this machine cannot make. It is
@@ -20,31 +18,32 @@ type unavailable struct{ error }
 // A stage starts children under a condition.
 type stage struct {
 	condition condition
-	group     cgroup
-	hogs      []*process
+	group     *cgroup
+	hogs      []*bench.Peer
 	segment   *os.File // passed to the children, if set
 }
 
-func newStage(ctx context.Context, c condition) (*stage, error) {
-	s := &stage{condition: c}
+func newStage(ctx context.Context, c condition) (s *stage, err error) {
+	s = &stage{condition: c}
 	switch c {
 	case quota:
-		group, err := newCgroup()
-		if err != nil {
-			return nil, unavailable{err}
-		}
-		s.group = group
+		s.group, err = newCgroup(halfACore)
+	case smallServer:
+		s.group, err = newCgroup(littleMemory)
 	case crowded:
 		for range 2 * runtime.NumCPU() {
 			p, err := s.spawn(ctx, job{Role: roleHog})
 			if err == nil {
 				s.hogs = append(s.hogs, p)
-				err = p.receive(new(any))
+				err = p.Receive(new(any))
 			}
 			if err != nil {
 				return nil, errors.Join(err, s.close())
 			}
 		}
+	}
+	if err != nil {
+		return nil, unavailable{err}
 	}
 	return s, nil
 }
@@ -52,12 +51,12 @@ func newStage(ctx context.Context, c condition) (*stage, error) {
 // close must follow the end of the children.
 func (s *stage) close() error {
 	for _, p := range s.hogs {
-		p.kill()
+		p.Kill()
 	}
 	if s.segment != nil {
 		s.segment.Close()
 	}
-	if s.group != "" {
+	if s.group != nil {
 		return s.group.remove()
 	}
 	return nil
@@ -65,43 +64,26 @@ func (s *stage) close() error {
 
 // spawn starts a child that is under the condition from its first instruction,
 // so that the runtime and the library see it as they start.
-func (s *stage) spawn(ctx context.Context, j job) (*process, error) {
-	self, err := os.Executable()
+func (s *stage) spawn(ctx context.Context, j job) (p *bench.Peer, err error) {
+	cmd, err := bench.Command(j)
 	if err != nil {
 		return nil, err
 	}
-	encoded, err := json.Marshal(j)
-	if err != nil {
-		return nil, err
-	}
-	cmd := exec.Command(self)
-	if s.condition == quota {
-		cmd = s.group.command(self)
-	}
-	cmd.Env = append(os.Environ(), jobVar+"="+string(encoded))
 	if s.segment != nil {
 		cmd.ExtraFiles = []*os.File{s.segment}
 	}
-	switch s.condition {
-	case oneProc:
+	switch {
+	case s.condition == quota, s.condition == smallServer && j.Role == roleServer:
+		s.group.enclose(cmd)
+	case s.condition == oneProc:
 		cmd.Env = append(cmd.Env, "GOMAXPROCS=1")
-	case oneCore:
-		// A child takes the affinity of the thread that starts it.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		var all, one unix.CPUSet
-		if err := unix.SchedGetaffinity(0, &all); err != nil {
-			return nil, os.NewSyscallError("sched_getaffinity", err)
+	case s.condition == oneCore:
+		cores, err := firstCores()
+		if err != nil {
+			return nil, err
 		}
-		for cpu := 0; one.Count() == 0; cpu++ {
-			if all.IsSet(cpu) {
-				one.Set(cpu)
-			}
-		}
-		if err := unix.SchedSetaffinity(0, &one); err != nil {
-			return nil, os.NewSyscallError("sched_setaffinity", err)
-		}
-		defer func() { _ = unix.SchedSetaffinity(0, &all) }() // cannot fail: it held a moment ago
+		bindErr := onCore(cores[0], func() { p, err = bench.Start(ctx, cmd) })
+		return p, errors.Join(err, bindErr)
 	}
-	return start(ctx, cmd)
+	return bench.Start(ctx, cmd)
 }

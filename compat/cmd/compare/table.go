@@ -6,27 +6,20 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
-const ratioNote = "A ratio is the median over rounds of how many times better shared memory did: " +
+const ratioNote = "A ratio is the median over rounds of how many times better sdpnet did: " +
 	"more for a rate, less for a time."
 
 func (c contender) title() string {
-	switch c {
-	case shm:
-		return "shared memory"
-	case tcp:
-		return "TCP loopback"
-	case unixSock:
-		return "Unix socket"
-	case ucx:
-		return "UCX"
-	}
-	return "hardware limit"
+	return map[contender]string{
+		shm: "sdpnet", tcp: "TCP", unixSock: "Unix socket", ucx: "UCX", hardware: "hardware limit", none: "no transport",
+	}[c]
 }
 
 func formatTarget(t float64) string {
@@ -40,6 +33,19 @@ func (g gap) String() string {
 	return fmt.Sprintf("%s was not measured: %s", g.Contender, g.Reason)
 }
 
+// notes says what a reader of the row's figures has to know.
+func (row rowResult) notes() (notes []string) {
+	if len(row.Shared) > 0 {
+		if share := bench.Median(row.Shared); share < nearlyAll {
+			notes = append(notes, fmt.Sprintf("%.1f%% of sdpnet's bytes took shared memory, and the rest TCP.", 100*share))
+		}
+	}
+	for _, g := range row.Gaps {
+		notes = append(notes, g.String())
+	}
+	return notes
+}
+
 func (r results) summary() string {
 	met, missed, open := r.score()
 	s := fmt.Sprintf("Targets: %d met, %d missed", met, missed)
@@ -51,6 +57,7 @@ func (r results) summary() string {
 
 // writeText writes one row for a terminal, with a line for each contender.
 func (row rowResult) writeText(w io.Writer) {
+	outcome := map[bool]string{false: "met", true: "SHORT"}
 	for _, l := range row.Lines {
 		fmt.Fprintf(w, "%s [%s]\n", l.Title, row.Name)
 		for _, c := range contenders {
@@ -58,64 +65,21 @@ func (row rowResult) writeText(w io.Writer) {
 			if len(figures) == 0 {
 				continue
 			}
-			low, high := figures[0], figures[0]
-			for _, f := range figures {
-				low, high = min(low, f), max(high, f)
+			spread := "(" + l.Unit.Format(slices.Min(figures)) + " to " + l.Unit.Format(slices.Max(figures)) + ")"
+			text := fmt.Sprintf("  %-4s %10s  %-26s", c, l.median(c), spread)
+			if most, short, ok := l.withinLimit(); ok && c == shm {
+				text += fmt.Sprintf("%9starget at most %s: %s", "", l.Unit.Format(most), outcome[short])
 			}
-			text := fmt.Sprintf("  %-4s %10s  %-26s", c, l.median(c), "("+l.Unit.Format(low)+" to "+l.Unit.Format(high)+")")
 			if v, ok := l.against(c); ok && c != shm {
 				text += fmt.Sprintf("%7s", bench.FormatRatio(v.speedup))
-				switch {
-				case v.short():
-					text += "  target " + formatTarget(v.target) + ": SHORT"
-				case v.target > 0:
-					text += "  target " + formatTarget(v.target) + ": met"
+				if v.target > 0 {
+					text += "  target " + formatTarget(v.target) + ": " + outcome[v.short()]
 				}
 			}
 			fmt.Fprintln(w, strings.TrimRight(text, " "))
 		}
 	}
-	for _, g := range row.Gaps {
-		fmt.Fprintf(w, "  %s\n", g)
+	for _, note := range row.notes() {
+		fmt.Fprintf(w, "  %s\n", note)
 	}
-}
-
-func (r results) writeMarkdown(w io.Writer) {
-	cells := []string{"workload"}
-	for _, c := range contenders {
-		cells = append(cells, c.title())
-	}
-	cells = append(cells, "against TCP", "against UCX")
-	fmt.Fprintf(w, "| %s |\n|---|%s\n", strings.Join(cells, " | "), strings.Repeat("--:|", len(cells)-1))
-	for _, row := range r.Rows {
-		for _, l := range row.Lines {
-			cells = append(cells[:0], l.Title)
-			for _, c := range contenders {
-				cells = append(cells, l.median(c))
-			}
-			cells = append(cells, l.markdownVerdict(tcp), l.markdownVerdict(ucx))
-			fmt.Fprintf(w, "| %s |\n", strings.Join(cells, " | "))
-		}
-	}
-	fmt.Fprintf(w, "\n%s\n%s\n%s\n", r.describe(), ratioNote, r.summary())
-	for _, row := range r.Rows {
-		for _, g := range row.Gaps {
-			fmt.Fprintf(w, "\nIn `%s`, %s\n", row.Name, g)
-		}
-	}
-}
-
-func (l lineResult) markdownVerdict(c contender) string {
-	v, ok := l.against(c)
-	switch {
-	case !ok && v.target > 0:
-		return "not measured"
-	case !ok:
-		return ""
-	case v.short():
-		return fmt.Sprintf("%s, **short** of %s", bench.FormatRatio(v.speedup), formatTarget(v.target))
-	case v.target > 0:
-		return fmt.Sprintf("%s (target %s)", bench.FormatRatio(v.speedup), formatTarget(v.target))
-	}
-	return bench.FormatRatio(v.speedup)
 }

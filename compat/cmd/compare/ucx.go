@@ -13,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 const (
@@ -39,26 +41,36 @@ func measureUCX(ctx context.Context, w workload, d time.Duration) (figures, erro
 	port := l.Addr().(*net.TCPAddr).Port
 	l.Close()
 
-	server := exec.Command(ucxProgram, "-p", strconv.Itoa(port))
-	server.Env = append(os.Environ(), ucxTransports)
-	p, err := start(ctx, server)
+	cores, err := firstCores()
 	if err != nil {
 		return nil, err
 	}
-	defer p.kill()
+	command := func(core int, args ...string) *exec.Cmd {
+		cmd := exec.Command(ucxProgram, append(args, "-p", strconv.Itoa(port), "-c", strconv.Itoa(core))...)
+		cmd.Env = append(os.Environ(), ucxTransports)
+		return cmd
+	}
+	server, err := bench.Start(ctx, command(cores[0]))
+	if err != nil {
+		return nil, err
+	}
+	defer server.Kill()
 	if err := awaitListener(ctx, port); err != nil {
-		return nil, p.explain(err)
+		return nil, server.Explain(err)
 	}
 
-	client := exec.CommandContext(ctx, ucxProgram, "127.0.0.1", "-p", strconv.Itoa(port), "-t", test, "-f", "-v",
+	var out strings.Builder
+	cmd := command(cores[1], "127.0.0.1", "-t", test, "-f", "-v",
 		"-s", strconv.Itoa(w.Size), "-n", strconv.Itoa(iterations), "-w", strconv.Itoa(iterations/4))
-	client.Env = server.Env
-	client.SysProcAttr = childAttr()
-	out, err := client.CombinedOutput()
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w: %s", ucxProgram, err, out)
+	cmd.Stdout, cmd.Stderr = &out, &out
+	client, err := bench.Start(ctx, cmd)
+	if err == nil {
+		err = client.Stop()
 	}
-	perSecond, err := parseUCX(string(out), w.Kind)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w: %s", ucxProgram, err, &out)
+	}
+	perSecond, err := parseUCX(out.String(), w.Kind)
 	return rateFigures(perSecond, w.Size), err
 }
 

@@ -22,7 +22,6 @@ var (
 	scale  = flag.Int("scale", 1, "multiplies the iterations of the other programs, for a real card")
 	only   = flag.String("rows", "", "measure only the rows that match this `pattern`")
 	counts = flag.Bool("counts", true, "also count the work for each message")
-	role   = flag.String("role", "", "internal: serve or drive")
 )
 
 // A row is one thing to measure: µs for a round trip, or else a rate.
@@ -53,17 +52,11 @@ var ratios = []struct{ ours, theirs, target string }{
 }
 
 func main() {
+	bench.RunIfPeer(job.do)
 	flag.Parse()
-	var err error
-	switch *role {
-	case "serve":
-		err = serve(flag.Args())
-	case "drive":
-		err = drive(flag.Args())
-	default:
-		if err = compare(); err == nil && *counts {
-			err = countWork()
-		}
+	err := compare()
+	if err == nil && *counts {
+		err = countWork()
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)

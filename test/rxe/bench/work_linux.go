@@ -96,18 +96,18 @@ func countWork() error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprint(w, "\nfor each Write: dialer / listener")
 	for _, load := range workloads {
-		fmt.Fprintf(w, "\t%s", load.name)
-		client, server, err := load.run(true)
+		fmt.Fprintf(w, "\t%s", load.Name)
+		r, err := load.run(true)
 		if err != nil {
-			return fmt.Errorf("%s: %w", load.name, err)
+			return fmt.Errorf("%s: %w", load.Name, err)
 		}
 		for _, name := range workRows {
-			if _, ok := client.Work[name]; !ok {
+			if _, ok := r.Dialer[name]; !ok {
 				table[name] += "\tneeds tracefs"
 				continue
 			}
-			n := float64(client.Writes)
-			table[name] += fmt.Sprintf("\t%.3f / %.3f", client.Work[name]/n, server.Work[name]/n)
+			n := float64(r.Ops)
+			table[name] += fmt.Sprintf("\t%.3f / %.3f", r.Dialer[name]/n, r.Listener[name]/n)
 		}
 	}
 	fmt.Fprintln(w)

@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 var (
@@ -21,7 +22,6 @@ var (
 	rounds   = flag.Int("rounds", 3, "how often to measure each cell")
 	volume   = flag.Int("volume", 16, "`MiB` in each measurement; raise it for a real card")
 	sizeList = flag.String("sizes", "4,16,64,256,1024,4096,16384", "the sizes of a transfer, in `KiB`")
-	serveAs  = flag.Int("serve", -1, "internal: be the receiver of this column")
 )
 
 // A column is one way of moving the bytes.
@@ -50,14 +50,9 @@ type result struct {
 }
 
 func main() {
+	bench.RunIfPeer(receive)
 	flag.Parse()
-	var err error
-	if *serveAs >= 0 && *serveAs < len(columns) {
-		err = serve(columns[*serveAs])
-	} else {
-		err = compare()
-	}
-	if err != nil {
+	if err := compare(); err != nil {
 		fmt.Fprintln(os.Stderr, "zerobench:", err)
 		os.Exit(1)
 	}

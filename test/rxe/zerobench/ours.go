@@ -1,17 +1,17 @@
 package main
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
-	"os/exec"
-	"strconv"
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
 	"github.com/sdpnet/sdpnet/test/rxe/internal/pair"
 )
 
@@ -48,8 +48,23 @@ func (m *memory) resize(c column, size int) (err error) {
 	return nil
 }
 
-func serve(col column) error {
-	c, err := pair.AcceptOne(*host, col.options())
+// A job tells the second process to be the receiver of a column.
+type job struct {
+	Host   string
+	Column int
+}
+
+func receive(j job, parent *bench.Parent) error {
+	col := columns[j.Column]
+	l, err := (&sdpnet.ListenConfig{Options: col.options()}).Listen(context.Background(), "rdma", net.JoinHostPort(j.Host, "0"))
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	if err := parent.Send(l.Addr().String()); err != nil {
+		return err
+	}
+	c, err := l.Accept()
 	if err != nil {
 		return err
 	}
@@ -83,40 +98,32 @@ func serve(col column) error {
 // sender is this process's end of one column's connection.
 type sender struct {
 	column
-	receiver *exec.Cmd
+	receiver *bench.Peer
 	conn     net.Conn
 	memory
 }
 
 func startSender(index int) (*sender, error) {
-	self, err := os.Executable()
+	receiver, err := bench.StartJob(context.Background(), job{*host, index})
 	if err != nil {
 		return nil, err
 	}
-	s := &sender{column: columns[index], receiver: exec.Command(self, "-addr", *host, "-serve", strconv.Itoa(index))}
-	s.receiver.Stderr = os.Stderr
-	out, err := s.receiver.StdoutPipe()
-	if err == nil {
-		err = s.receiver.Start()
-	}
-	if err != nil {
-		return nil, err
-	}
+	s := &sender{column: columns[index], receiver: receiver}
 	var address string
-	if _, err = fmt.Fscanln(out, &address); err == nil {
-		s.conn, err = (&sdpnet.Dialer{Options: s.options(), Timeout: pair.Patience}).Dial("rdma", address)
-	}
-	if err != nil {
-		_ = s.receiver.Process.Kill()
-		_ = s.receiver.Wait()
+	if err := receiver.Receive(&address); err != nil {
 		return nil, err
+	}
+	if s.conn, err = (&sdpnet.Dialer{Options: s.options(), Timeout: pair.Patience}).Dial("rdma", address); err != nil {
+		return nil, receiver.Explain(err)
 	}
 	return s, nil
 }
 
 func (s *sender) stop() {
 	s.conn.Close()
-	_ = s.receiver.Wait() // it has said what went wrong
+	if err := s.receiver.Stop(); err != nil {
+		fmt.Fprintf(os.Stderr, "zerobench: the receiver of %s: %v\n", s.name, err)
+	}
 }
 
 // measure warms up first, so that buffers have grown and the cache is filled.

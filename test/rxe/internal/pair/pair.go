@@ -1,17 +1,14 @@
-// Package pair runs the two ends of a measurement, for the RDMA benchmarks.
+// Package pair runs both ends of other projects' RDMA benchmarks.
 package pair
 
 import (
 	"context"
 	"fmt"
-	"net"
 	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/sdpnet/sdpnet"
 )
 
 // Patience bounds one measurement.
@@ -85,16 +82,4 @@ func Bandwidth(program, host string, size, count int) (float64, error) {
 		Common: []string{"-F", "-N", "-s", bytes, "-n", strconv.Itoa(count)}, Client: []string{host},
 	}.Measure(meanMiB)
 	return rate * (1 << 20) / 1e6, err
-}
-
-// AcceptOne listens over RDMA on a free port of host, prints the address for
-// the other end, and returns the first connection.
-func AcceptOne(host string, options sdpnet.Options) (net.Conn, error) {
-	l, err := (&sdpnet.ListenConfig{Options: options}).Listen(context.Background(), "rdma", net.JoinHostPort(host, "0"))
-	if err != nil {
-		return nil, err
-	}
-	defer l.Close()
-	fmt.Println(l.Addr())
-	return l.Accept()
 }
