@@ -7,11 +7,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func TestPortPoolGivesEachPortOnce(t *testing.T) {
 	const own = 8080
-	p := newPortPool(own)
+	var p *portPool
+	testenv.NewNetwork(t).Inside(func() { p = newPortPool(own) }) // which has the usual ephemeral range
 	seen := map[uint16]bool{}
 	var last uint16
 	for p.spare > 0 {
@@ -21,9 +24,7 @@ func TestPortPoolGivesEachPortOnce(t *testing.T) {
 		}
 		seen[port], last = true, port
 	}
-	if len(seen) == 0 {
-		t.Skip("the ephemeral range leaves no port")
-	}
+	require.NotEmpty(t, seen)
 	p.give(last)
 	again, ok := p.take()
 	require.True(t, ok)

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
-	"runtime"
 	"sync"
 	"syscall"
 	"testing"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 var shmConfig = &setup.Config{Log: slog.New(slog.DiscardHandler)}
@@ -39,22 +39,6 @@ func listenLoopback(t *testing.T) (syscall.RawConn, netip.AddrPort) {
 	require.NoError(t, err)
 	a := l.Addr().(*net.TCPAddr).AddrPort()
 	return raw, netip.AddrPortFrom(a.Addr().Unmap(), a.Port())
-}
-
-// inNewNamespace runs f on a thread that has a network namespace of its own.
-func inNewNamespace(t *testing.T, f func()) {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread() // the thread ends with this goroutine
-		err := unix.Unshare(unix.CLONE_NEWNET)
-		if err == nil {
-			f()
-		}
-		done <- err
-	}()
-	if err := <-done; err != nil {
-		t.Skip("cannot create a network namespace:", err)
-	}
 }
 
 func TestAdmitRoute(t *testing.T) {
@@ -88,17 +72,13 @@ func TestAdmitRoute(t *testing.T) {
 }
 
 func TestListenerOfAnotherNamespaceTakesNoAddressOfOurs(t *testing.T) {
-	addrs, err := net.InterfaceAddrs()
-	require.NoError(t, err)
-	here, _ := threadNamespace()
-	for _, a := range addrs {
-		if ip := netip.MustParsePrefix(a.String()).Addr(); ip.IsGlobalUnicast() {
-			require.True(t, (&shmListener{netns: here}).isLocal(ip))
-			require.False(t, (&shmListener{netns: namespace{1}}).isLocal(ip))
-			return
-		}
-	}
-	t.Skip("the host has only loopback addresses")
+	network, ip := testenv.NewNetwork(t), netip.MustParseAddr("192.0.2.1")
+	network.Run("ip -batch -", "address add %s dev lo", ip)
+	network.Inside(func() {
+		here, _ := threadNamespace()
+		require.True(t, (&shmListener{netns: here}).isLocal(ip))
+		require.False(t, (&shmListener{netns: namespace{1}}).isLocal(ip))
+	})
 }
 
 func TestSocketOfAnotherNamespaceGetsNoRendezvous(t *testing.T) {
@@ -106,9 +86,9 @@ func TestSocketOfAnotherNamespaceGetsNoRendezvous(t *testing.T) {
 	var err error
 	require.NoError(t, raw.Control(func(fd uintptr) { _, err = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE) }))
 	if err != nil {
-		t.Skip("the kernel has no SO_NETNS_COOKIE")
+		testenv.Missing(t, "needs SO_NETNS_COOKIE, from Linux 5.14")
 	}
-	inNewNamespace(t, func() { _, err = ListenSHM(raw, shmConfig, make(chanQueue)) })
+	testenv.NewNetwork(t).Inside(func() { _, err = ListenSHM(raw, shmConfig, make(chanQueue)) })
 	require.ErrorIs(t, err, errForeignSocket)
 }
 
