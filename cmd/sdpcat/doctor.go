@@ -164,7 +164,7 @@ func (r *doctorReport) examineAddress(timeout time.Duration) {
 		return
 	}
 	// The automatic choice is warier than a dial that insists.
-	c, err := network("tcp").dial(context.Background(), r.Address, timeout)
+	c, err := dialer{network: "tcp", timeout: timeout}.dial(context.Background(), r.Address)
 	if err != nil {
 		r.add(outcomeOf("choice", "", err))
 		return

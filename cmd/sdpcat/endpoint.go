@@ -31,9 +31,22 @@ func asStream(c net.Conn, err error) (stream, error) {
 	return s, nil
 }
 
-func (n network) dial(ctx context.Context, address string, timeout time.Duration) (stream, error) {
-	d := sdpnet.Dialer{Timeout: timeout, Options: options}
-	return asStream(d.DialContext(ctx, string(n), address))
+// A dialer makes connections on one network.
+type dialer struct {
+	network network
+	timeout time.Duration
+	local   *net.TCPAddr // nil for any
+}
+
+func (d dialer) dial(ctx context.Context, address string) (stream, error) {
+	nd := sdpnet.Dialer{Timeout: d.timeout, Options: options}
+	if d.local != nil {
+		nd.LocalAddr = d.local
+		if d.local.Port != 0 {
+			nd.Control = reuseAddress
+		}
+	}
+	return asStream(nd.DialContext(ctx, string(d.network), address))
 }
 
 func (n network) listen(address string) (net.Listener, error) {
@@ -71,9 +84,10 @@ func transportName(c net.Conn) string {
 }
 
 // announce says which way c goes, and why not a faster one.
-func announce(what string, c net.Conn) {
+func announce(what string, c net.Conn) (atEnd func()) {
 	logf("%s %v over %s", what, c.RemoteAddr(), transportName(c))
 	for _, p := range sdpnet.InfoOf(c).PassedOver {
 		logf("passed over %v", p)
 	}
+	return func() {}
 }

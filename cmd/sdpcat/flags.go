@@ -86,8 +86,13 @@ func (fs flagSet) takesValue(name string) bool {
 	return !isBool
 }
 
-// seconds defines a flag that takes a number of seconds, or a Go duration.
+// forever is a time that never runs out.
+const forever time.Duration = -1
+
+// seconds defines a flag that takes a number of seconds, or a Go duration. One
+// whose default is forever takes any negative time for that.
 func (fs flagSet) seconds(name string, value time.Duration, usage string) *time.Duration {
+	mayBeForever := value == forever
 	if value > 0 {
 		usage += fmt.Sprintf(" (default %v)", value.Seconds())
 	}
@@ -97,7 +102,7 @@ func (fs flagSet) seconds(name string, value time.Duration, usage string) *time.
 		} else {
 			value, err = time.ParseDuration(s)
 		}
-		if err != nil || value < 0 {
+		if value = max(value, forever); err != nil || value == forever && !mayBeForever {
 			return errors.New("want seconds, or a time such as 500ms")
 		}
 		return nil

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"sync"
 	"syscall"
@@ -79,6 +80,27 @@ func (p *program) as(uid uint32) *program {
 func (p *program) with(env ...string) *program {
 	p.Env = append(p.Env, env...)
 	return p
+}
+
+// inShell makes p a run of script, in which "$0" "$@" is the sdpcat command.
+func (p *program) inShell(script string) *program {
+	self, err := os.Executable()
+	require.NoError(p.t, err)
+	p.Path, p.Args = "/bin/sh", append([]string{"sh", "-c", script, self}, p.Args[1:]...)
+	return p
+}
+
+// into sends p's output to a new file, and returns a function that reads it.
+func (p *program) into() func() string {
+	f, err := os.Create(filepath.Join(p.t.TempDir(), "output"))
+	require.NoError(p.t, err)
+	p.t.Cleanup(func() { f.Close() })
+	p.Stdout = f
+	return func() string {
+		b, err := os.ReadFile(f.Name())
+		require.NoError(p.t, err)
+		return string(b)
+	}
 }
 
 func (p *program) reading(input string) *program {
@@ -239,6 +261,11 @@ func hearReset(t *testing.T, r io.Reader) {
 
 // terminal returns a pseudo-terminal and what gets written to it.
 func terminal(t *testing.T) (*os.File, *transcript) {
+	tty, _, screen := terminalWithKeys(t)
+	return tty, screen
+}
+
+func terminalWithKeys(t *testing.T) (tty, master *os.File, screen *transcript) {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if errors.Is(err, os.ErrNotExist) {
 		testenv.Missing(t, "needs pseudo-terminals")
@@ -248,10 +275,10 @@ func terminal(t *testing.T) (*os.File, *transcript) {
 	require.NoError(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
 	n, err := unix.IoctlGetUint32(int(master.Fd()), unix.TIOCGPTN)
 	require.NoError(t, err)
-	tty, err := os.OpenFile(fmt.Sprintf("/dev/pts/%d", n), os.O_RDWR|unix.O_NOCTTY, 0)
+	tty, err = os.OpenFile(fmt.Sprintf("/dev/pts/%d", n), os.O_RDWR|unix.O_NOCTTY, 0)
 	require.NoError(t, err)
 	t.Cleanup(func() { tty.Close() })
-	screen := new(transcript)
+	screen = new(transcript)
 	go func() { _, _ = io.Copy(screen, master) }()
-	return tty, screen
+	return tty, master, screen
 }

@@ -218,8 +218,10 @@ func TestTransferShowsProgressOnATerminal(t *testing.T) {
 
 func TestBadUsage(t *testing.T) {
 	for _, line := range []string{
-		"", "localhost", "-l", "-x localhost 1", "-lx 1", "-k localhost 1", "-p 1 localhost 1", "-lz 1",
+		"", "localhost", "-l", "-x localhost 1", "-lx 1", "-k localhost 1", "-lz 1",
 		"localhost 1 -w", "-w soon localhost 1", "-w -1 localhost 1", "-w NaN localhost 1", "-net udp localhost 1", "-net unix a b",
+		"-46 localhost 1", "-4 -net shm localhost 1", "-U -p 1 a", "-n localhost 1", "-n 127.0.0.1 http", "-q soon localhost 1",
+		"localhost 1-2", "-z localhost 2-1", "-z localhost 1-65536", "-z localhost 0-1", "proxy -max-conns 0 1 localhost:2",
 		"proxy 1", "proxy 1 2", "bench -l", "bench localhost", "bench -time 0", "bench -P 0", "bench -P 33 localhost 1",
 		"bench -size 2M", "bench -net udp", "bench -net unix localhost 1", "bench -c localhost", "doctor localhost", "ls all", "devices all",
 	} {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"net"
 	"os"
 	"os/signal"
 	"sync"
@@ -10,7 +11,9 @@ import (
 	"time"
 )
 
-const proxyHelp = `Usage: sdpcat proxy [flags] LISTEN TARGET
+const proxyHelp = `Usage:
+  sdpcat proxy [flags] LISTEN TARGET
+  sdpcat proxy [flags] TARGET            with sockets from systemd (LISTEN_FDS)
 
 Accepts connections on LISTEN ([HOST:]PORT) and forwards each to TARGET
 (HOST:PORT), with half-closes and resets intact. Two proxies carry any TCP
@@ -22,6 +25,9 @@ Example, for a Redis server on 10.0.0.2:
   sdpcat proxy 127.0.0.1:6379 10.0.0.2:7000      on the client
 `
 
+// spareDescriptors are those that a proxy needs besides two for each connection.
+const spareDescriptors = 32
+
 func runProxy(args []string) error {
 	fs := newFlagSet(proxyHelp)
 	var (
@@ -29,48 +35,56 @@ func runProxy(args []string) error {
 		targetNet = fs.network("net", "the `NETWORK` of TARGET")
 		timeout   = fs.seconds("w", 10*time.Second, "give up connecting to TARGET after `SECONDS`; 0 for no limit")
 		drain     = fs.seconds("drain", 30*time.Second, "after a signal, reset what is still open after `SECONDS`; 0 for no limit")
+		maxConns  = fs.Int("max-conns", max((descriptorLimit()-spareDescriptors)/2, 1), "forward at most `N` connections at once; further clients wait")
 		verbose   = fs.Bool("v", false, "report each connection and its transports on standard error")
 	)
 	operands, err := fs.parse(args)
 	if err != nil {
 		return err
 	}
-	if len(operands) != 2 {
+	inherits := len(operands) == 1 && passedSockets() > 0
+	switch {
+	case len(operands) != 2 && !inherits:
 		return usagef("want LISTEN and TARGET")
+	case *maxConns < 1:
+		return usagef("-max-conns must be above zero")
 	}
-	address, err := listenNet.address(operands[:1], true)
-	if err != nil {
-		return err
-	}
-	p := &proxy{network: *targetNet, timeout: *timeout, verbose: *verbose}
-	if p.target, err = targetNet.address(operands[1:], false); err != nil {
+	p := &proxy{dialer: dialer{network: *targetNet, timeout: *timeout}, slots: make(chan struct{}, *maxConns), verbose: *verbose}
+	if p.target, err = targetNet.address(operands[len(operands)-1:], false); err != nil {
 		return err
 	}
 
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGTERM, os.Interrupt)
 	signal.Ignore(syscall.SIGPIPE) // the loss of a log reader must not cut connections
-	l, err := listenNet.listen(address)
+	var listeners []net.Listener
+	if inherits {
+		listeners, err = passedListeners()
+	} else {
+		listeners, err = listenOnOperand(*listenNet, operands[0])
+	}
 	if err != nil {
 		return err
 	}
-	if p.verbose {
-		logf("listening on %v", l.Addr())
-	}
 	ctx, abort := context.WithCancel(context.Background())
 	defer abort()
+	var serving sync.WaitGroup
+	for _, l := range listeners {
+		if p.verbose {
+			logf("listening on %v", l.Addr())
+		}
+		serving.Go(func() { p.serve(ctx, l) })
+	}
 	drained := make(chan struct{})
 	go func() {
-		defer close(drained)
-		var forwarding sync.WaitGroup
-		for c, err := accept(l); err == nil; c, err = accept(l) {
-			forwarding.Go(func() { p.forward(ctx, c) })
-		}
-		forwarding.Wait()
+		serving.Wait()
+		close(drained)
 	}()
 
 	<-signals
-	l.Close()
+	for _, l := range listeners {
+		l.Close()
+	}
 	if n := p.open.Load(); n > 0 {
 		logf("draining; connections still open: %d", n)
 	}
@@ -90,19 +104,42 @@ func runProxy(args []string) error {
 	return errReported
 }
 
+func listenOnOperand(n network, operand string) ([]net.Listener, error) {
+	address, err := n.address([]string{operand}, true)
+	if err != nil {
+		return nil, err
+	}
+	l, err := n.listen(address)
+	return []net.Listener{l}, err
+}
+
 type proxy struct {
-	network network
+	dialer  dialer
 	target  string
-	timeout time.Duration
+	slots   chan struct{} // holds a token for each connection that is being forwarded
 	verbose bool
 	open    atomic.Int64
 }
 
+// serve forwards the clients of l until l is closed and they have all ended. At
+// the limit it holds one client, and leaves the others in the listener's queue.
+func (p *proxy) serve(ctx context.Context, l net.Listener) {
+	var forwarding sync.WaitGroup
+	defer forwarding.Wait()
+	for c, err := accept(l); err == nil; c, err = accept(l) {
+		p.open.Add(1)
+		p.slots <- struct{}{}
+		forwarding.Go(func() {
+			p.forward(ctx, c)
+			p.open.Add(-1)
+			<-p.slots
+		})
+	}
+}
+
 // forward serves one client, and resets it if ctx ends first.
 func (p *proxy) forward(ctx context.Context, client stream) {
-	p.open.Add(1)
-	defer p.open.Add(-1)
-	target, err := p.network.dial(ctx, p.target, p.timeout)
+	target, err := p.dialer.dial(ctx, p.target)
 	if err != nil {
 		logf("%v: %v", client.RemoteAddr(), err)
 		reset(client)

@@ -6,13 +6,16 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -165,6 +168,49 @@ func TestProxyDrains(t *testing.T) {
 		require.NoError(t, p.Process.Signal(syscall.SIGTERM))
 		assert.Zero(t, p.status())
 	})
+}
+
+func TestProxyTakesSocketsFromSystemd(t *testing.T) {
+	l := listenOn(t, "tcp")
+	activated := func(sockets ...interface{ File() (*os.File, error) }) *program {
+		p := sdpcat(t, "proxy", "-v", l.address()).inShell(`LISTEN_PID=$$ exec "$0" "$@"`).with(fmt.Sprint("LISTEN_FDS=", len(sockets)))
+		for _, s := range sockets {
+			f, err := s.File()
+			require.NoError(t, err)
+			t.Cleanup(func() { f.Close() })
+			p.ExtraFiles = append(p.ExtraFiles, f)
+		}
+		return p
+	}
+	first, second := listenOn(t, "tcp"), listenOn(t, "tcp")
+	early := dialOn(t, "tcp", first.address())
+	p := activated(first.Listener.(*net.TCPListener), second.Listener.(*net.TCPListener)).start()
+	say(t, early, "early")
+	hear(t, l.accept(), "early")
+
+	await(t, &p.stderr, "listening on "+second.address())
+	say(t, dialOn(t, "shm", second.address()), "fast")
+	hear(t, l.accept(), "fast")
+
+	p = activated(early.(*net.TCPConn))
+	assert.Equal(t, exitFailure, p.status())
+	assert.Contains(t, p.stderr.String(), "Accept=no")
+	assert.Equal(t, exitUsage, sdpcat(t, "proxy", l.address()).with("LISTEN_FDS=1", "LISTEN_PID=1").status(), "sockets meant for another process")
+}
+
+func TestProxyLimitsConnections(t *testing.T) {
+	l := listenOn(t, "tcp")
+	address := sdpcat(t, "proxy", "-v", "-max-conns", "2", "127.0.0.1:0", l.address()).listening()
+	client, server := link(t, address, l)
+	link(t, address, l)
+	say(t, dialOn(t, "tcp", address), "third")
+	require.NoError(t, l.Listener.(sdpnet.Listener).SetDeadline(time.Now().Add(200*time.Millisecond)))
+	_, err := l.Accept()
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded, "a third connection was forwarded")
+
+	client.Close()
+	server.Close()
+	hear(t, l.accept(), "third")
 }
 
 func TestProxiesCarryRedis(t *testing.T) {

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -13,59 +11,30 @@ import (
 )
 
 const (
-	relayBuffer = 256 << 10
-
 	// handOver is how long a shared input may be silent after a peer has
 	// finished, before the next peer gets its turn.
 	handOver = time.Second
+
+	// lastKeys is how long an input is given at least, after a peer has
+	// finished, to show that it still has something to send.
+	lastKeys = 100 * time.Millisecond
+
+	// maxHold is the longest silence through which a receiver holds back its
+	// half-close; see holdEnd.
+	maxHold = time.Second
 )
-
-// A localError is a failure of standard input or output, which no later
-// connection would get past.
-type localError struct{ error }
-
-func isLocal(err error) bool { return errors.As(err, new(localError)) }
-
-// An input reads a file on a goroutine of its own, because such a read cannot
-// be interrupted when a connection ends.
-type input struct {
-	start  func()
-	chunks chan []byte // each is valid until the next is taken; closed at the end
-	err    error       // set before chunks is closed; nil at a clean end
-}
-
-func newInput(r io.Reader) *input {
-	in := &input{chunks: make(chan []byte)}
-	in.start = sync.OnceFunc(func() { go in.read(r) })
-	return in
-}
-
-func (in *input) read(r io.Reader) {
-	defer close(in.chunks)
-	buf, lent := make([]byte, relayBuffer), make([]byte, relayBuffer)
-	for {
-		n, err := r.Read(buf)
-		if n > 0 {
-			in.chunks <- buf[:n]
-			buf, lent = lent, buf
-		}
-		if err != nil {
-			if !errors.Is(err, io.EOF) {
-				in.err = localError{err}
-			}
-			return
-		}
-	}
-}
 
 // A relay joins connections, one at a time, to standard input and output.
 type relay struct {
-	input  *input // nil for none
-	output *os.File
-	idle   time.Duration // zero for no limit
-	shared bool          // further connections will use the input and output
+	input     *input // nil for none
+	output    output
+	idle      time.Duration // -w; zero for no limit
+	quit      time.Duration // -q
+	listening bool
+	shared    bool // further connections will use the input and output
 
 	sent, received atomic.Int64
+	storing        atomic.Bool // a write to the output is in progress
 }
 
 // run relays c until both directions have ended, and closes it. After a
@@ -77,15 +46,19 @@ func (r *relay) run(c stream) error {
 		sendErr, receiveErr error
 		sendDone            = make(chan struct{})
 		receiveDone         = make(chan struct{})
+		peerEnded           = make(chan struct{}) // in good order, and all its bytes are stored
 		abandon             = make(chan struct{})
+		quiet               = make(chan struct{})
 	)
 	go func() {
 		defer close(receiveDone)
-		receiveErr = r.receive(c)
+		if receiveErr = r.receive(c); receiveErr == nil {
+			close(peerEnded)
+		}
 	}()
 	go func() {
 		defer close(sendDone)
-		sendErr = r.send(c, receiveDone, abandon)
+		sendErr = r.send(c, peerEnded, abandon)
 	}()
 
 	status := newStatusLine()
@@ -100,7 +73,20 @@ func (r *relay) run(c stream) error {
 			// delivered, and receive is about to end by itself.
 			if sending = nil; isLocal(sendErr) {
 				err = sendErr
+			} else if sendErr == nil && r.quitsOnSilence() {
+				go func() {
+					if r.awaitSilence(r.quit, receiveDone, abandon) {
+						close(quiet)
+					}
+				}()
 			}
+		case <-quiet:
+			err := c.Close()
+			<-receiveDone
+			if isLocal(receiveErr) {
+				return receiveErr
+			}
+			return err
 		case <-receiving:
 			receiving, err = nil, receiveErr
 		case now := <-watch.tick:
@@ -121,35 +107,98 @@ func (r *relay) run(c stream) error {
 	return err
 }
 
-func (r *relay) send(c stream, peerDone, abandon <-chan struct{}) error {
-	if r.input == nil {
-		return c.CloseWrite()
-	}
-	r.input.start()
-	if !r.shared {
-		peerDone = nil
-	}
-	var silence <-chan time.Time
+// quitsOnSilence reports whether -q applies, now that the input has ended. A
+// listener that had nothing to send is there to receive, and waits for the end.
+func (r *relay) quitsOnSilence() bool {
+	return r.quit != forever && r.input != nil && (!r.listening || r.sent.Load() > 0)
+}
+
+// awaitSilence waits until nothing has been received for d. It returns false if
+// either channel is closed first.
+func (r *relay) awaitSilence(d time.Duration, ended, abandon <-chan struct{}) bool {
+	seen, since := r.received.Load(), time.Now()
 	for {
 		select {
-		case chunk, ok := <-r.input.chunks:
-			if !ok && r.input.err != nil {
-				return r.input.err
+		case <-ended:
+			return false
+		case <-abandon:
+			return false
+		case now := <-time.After(max(d/8, time.Millisecond)):
+			if storing, n := r.storing.Load(), r.received.Load(); storing || n != seen {
+				seen, since = n, now
+			} else if now.Sub(since) >= d {
+				return true
 			}
+		}
+	}
+}
+
+// holdEnd delays the half-close of a side that only receives into storage,
+// until it has stored everything. A sender that has seen our end and sent its
+// own could no longer be reset if the disk filled. A silence ends the wait, as
+// the peer may be waiting for our end.
+func (r *relay) holdEnd(peerEnded, abandon <-chan struct{}) {
+	if !r.output.storage || r.sent.Load() > 0 {
+		return
+	}
+	hold := maxHold
+	if r.idle > 0 {
+		hold = min(hold, r.idle/2)
+	}
+	r.awaitSilence(hold, peerEnded, abandon)
+}
+
+// inputGrace returns how long the input may be silent, now that the peer has
+// finished, before it counts as ended. A peer that sent nothing may have
+// half-closed only because it is there to receive.
+func (r *relay) inputGrace() time.Duration {
+	peerSent := r.received.Load() > 0
+	switch {
+	case r.quit != forever && r.listening && peerSent:
+		return max(r.quit, lastKeys)
+	case r.shared:
+		return handOver
+	case r.input.terminal && (peerSent || r.listening && r.output.storage):
+		return lastKeys
+	}
+	return forever
+}
+
+func (r *relay) send(c stream, peerEnded, abandon <-chan struct{}) error {
+	if r.input != nil {
+		if err := r.copyInput(c, peerEnded, abandon); err != nil {
+			return err
+		}
+	}
+	r.holdEnd(peerEnded, abandon)
+	select {
+	case <-abandon:
+		return nil
+	default:
+		return c.CloseWrite()
+	}
+}
+
+func (r *relay) copyInput(c stream, peerEnded, abandon <-chan struct{}) error {
+	r.input.start()
+	for grace := forever; ; {
+		var silence <-chan time.Time
+		if grace != forever {
+			silence = time.After(grace)
+		}
+		select {
+		case chunk, ok := <-r.input.chunks:
 			if !ok {
-				return c.CloseWrite()
+				return r.input.err
 			}
 			if _, err := c.Write(chunk); err != nil {
 				return err
 			}
 			r.sent.Add(int64(len(chunk)))
-			if silence != nil {
-				silence = time.After(handOver)
-			}
-		case <-peerDone:
-			peerDone, silence = nil, time.After(handOver)
+		case <-peerEnded:
+			peerEnded, grace = nil, r.inputGrace()
 		case <-silence:
-			return c.CloseWrite()
+			return nil
 		case <-abandon:
 			return nil
 		}
@@ -161,14 +210,15 @@ func (r *relay) receive(c stream) error {
 	for {
 		n, err := c.Read(buf)
 		if n > 0 {
+			r.storing.Store(true)
 			if _, err := r.output.Write(buf[:n]); err != nil {
 				return localError{err}
 			}
 			r.received.Add(int64(n))
+			r.storing.Store(false)
 		}
 		if errors.Is(err, io.EOF) && !r.shared {
-			// Pass the half-close on to whoever reads our output.
-			if err := r.output.Close(); err != nil {
+			if err := r.output.end(); err != nil {
 				return localError{err}
 			}
 		}
@@ -193,7 +243,7 @@ type watch struct {
 }
 
 func (r *relay) newWatch(status *statusLine) *watch {
-	w := &watch{relay: r, stop: func() {}, status: status, quietOutput: !isTerminal(r.output), start: time.Now()}
+	w := &watch{relay: r, stop: func() {}, status: status, quietOutput: !r.output.terminal, start: time.Now()}
 	w.moved = w.start
 	if r.idle > 0 || status.enabled {
 		period := 250 * time.Millisecond

@@ -7,16 +7,6 @@ import (
 	"unicode"
 )
 
-// isTerminal takes any character device but the null device for a terminal.
-func isTerminal(f *os.File) bool {
-	info, err := f.Stat()
-	if err != nil || info.Mode()&os.ModeCharDevice == 0 {
-		return false
-	}
-	null, err := os.Stat(os.DevNull)
-	return err != nil || !os.SameFile(info, null)
-}
-
 // A statusLine is one line of progress on standard error, written over and
 // over. It writes nothing unless that is a terminal.
 type statusLine struct {
