@@ -6,14 +6,11 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -59,7 +56,7 @@ type AdapterLimits struct {
 // libraries are missing or an adapter cannot be opened, the error is a
 // *[PathError], and the list has the adapters that can.
 func Adapters() ([]Adapter, error) {
-	if err := rdma.LoadLibraries(); err != nil {
+	if err := rdmacm.LoadLibraries(); err != nil {
 		return nil, newPathError(RDMA, err)
 	}
 	devices, err := verbs.Devices()
@@ -137,53 +134,11 @@ func describeAdapter(d verbs.Device) Adapter {
 		} else if attr.Ethernet {
 			p.Fabric = "roce"
 		}
-		p.Interfaces = portInterfaces(d.Path, p.Number)
+		p.Interfaces = host.PortInterfaces(d.Path, p.Number)
 		for _, name := range p.Interfaces {
-			p.Addrs = append(p.Addrs, interfaceAddrs(name)...)
+			p.Addrs = append(p.Addrs, host.InterfaceAddrs(name)...)
 		}
 		a.Ports, a.Addrs = append(a.Ports, p), append(a.Addrs, p.Addrs...)
 	}
 	return a
-}
-
-// portInterfaces names a port's network interfaces. On Ethernet its GID table
-// does, and on InfiniBand they share its PCI function.
-func portInterfaces(device string, port int) []string {
-	var names []string
-	table := filepath.Join(device, "ports", strconv.Itoa(port), "gid_attrs", "ndevs")
-	// The kernel fills the table from the front, and it may be thousands long.
-	for i, gap := 0, 0; gap < 32; i, gap = i+1, gap+1 {
-		if name, err := os.ReadFile(filepath.Join(table, strconv.Itoa(i))); err == nil {
-			names, gap = append(names, strings.TrimSpace(string(name))), 0
-		}
-	}
-	if len(names) == 0 {
-		siblings, _ := filepath.Glob(filepath.Join(device, "device", "net", "*"))
-		for _, path := range siblings {
-			if index, err := os.ReadFile(filepath.Join(path, "dev_port")); err == nil && strings.TrimSpace(string(index)) == strconv.Itoa(port-1) {
-				names = append(names, filepath.Base(path))
-			}
-		}
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-func interfaceAddrs(name string) []netip.Addr {
-	ifi, err := net.InterfaceByName(name)
-	if err != nil {
-		return nil // it is in another network namespace
-	}
-	prefixes, _ := ifi.Addrs()
-	var addrs []netip.Addr
-	for _, p := range prefixes {
-		if prefix, err := netip.ParsePrefix(p.String()); err == nil {
-			addr := prefix.Addr()
-			if addr.IsLinkLocalUnicast() {
-				addr = addr.WithZone(name)
-			}
-			addrs = append(addrs, addr)
-		}
-	}
-	return addrs
 }

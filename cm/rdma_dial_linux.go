@@ -12,6 +12,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -36,7 +37,7 @@ var (
 // DialRDMA connects to remote over RDMA. The local address may be the zero
 // value, and its port zero.
 func DialRDMA(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Config) (Conn, error) {
-	if err := rdma.Check(); err != nil {
+	if err := rdmacm.Check(); err != nil {
 		return Conn{}, err
 	}
 	remote = netip.AddrPortFrom(remote.Addr().Unmap(), remote.Port())
@@ -148,14 +149,14 @@ func (d *rdmaDial) run(ctx context.Context, local netip.AddrPort) (Conn, error) 
 // newLink takes the TCP port's number for RDMA too, so that dialers do not sit
 // on the ports that listeners are given.
 func (d *rdmaDial) newLink(ctx context.Context, local netip.AddrPort) (*rdma.Link, error) {
-	e, err := rdma.Bind(indexZone(local))
+	e, err := rdmacm.Bind(indexZone(local))
 	if err != nil {
 		return nil, err
 	}
 	var l *rdma.Link
-	err = d.wait(ctx, rdma.ErrNoAnswer, func(ctx context.Context) error { return e.Resolve(ctx, indexZone(d.remote)) })
+	err = d.wait(ctx, rdmacm.ErrNoAnswer, func(ctx context.Context) error { return e.Resolve(ctx, indexZone(d.remote)) })
 	if err == nil {
-		l, err = e.NewLink(d.cfg)
+		l, err = rdma.NewLink(e, d.cfg)
 	}
 	if err != nil {
 		e.Close()
@@ -165,7 +166,7 @@ func (d *rdmaDial) newLink(ctx context.Context, local netip.AddrPort) (*rdma.Lin
 
 func (d *rdmaDial) handshake(ctx context.Context, l *rdma.Link, port *proofPort, ours sdp.Hello) (theirs sdp.Hello, err error) {
 	var reply []byte
-	err = d.wait(ctx, rdma.ErrNoAnswer, func(ctx context.Context) (err error) {
+	err = d.wait(ctx, rdmacm.ErrNoAnswer, func(ctx context.Context) (err error) {
 		reply, err = l.Connect(ctx, ours.AppendRequest(nil))
 		return err
 	})

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -42,7 +43,7 @@ type rdmaListener struct {
 // bound. A wildcard serves every adapter, also those that are added later, and
 // "::" without v6only serves IPv4 too.
 func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (io.Closer, error) {
-	if err := rdma.Check(); err != nil {
+	if err := rdmacm.Check(); err != nil {
 		return nil, err
 	}
 	if addr.Addr().IsLoopback() {
@@ -53,7 +54,7 @@ func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (i
 		closing: make(chan struct{}), closed: make(chan struct{}),
 		perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{},
 	}
-	e, err := rdma.Listen(l.addr, v6only, l.request)
+	e, err := rdmacm.Listen(l.addr, v6only, l.request)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +63,7 @@ func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (i
 }
 
 // own keeps the port until Close, and takes it again if its adapter comes back.
-func (l *rdmaListener) own(e *rdma.Endpoint) {
+func (l *rdmaListener) own(e *rdmacm.Endpoint) {
 	defer close(l.closed)
 	for {
 		if e != nil {
@@ -77,7 +78,7 @@ func (l *rdmaListener) own(e *rdma.Endpoint) {
 		case <-l.closing:
 			return
 		case <-time.After(relistenEvery):
-			e, _ = rdma.Listen(l.addr, l.v6only, l.request)
+			e, _ = rdmacm.Listen(l.addr, l.v6only, l.request)
 		}
 	}
 }
@@ -99,7 +100,7 @@ func (l *rdmaListener) Close() error {
 }
 
 // request must not block.
-func (l *rdmaListener) request(r *rdma.Request) {
+func (l *rdmaListener) request(r *rdmacm.Request) {
 	peer := r.Remote().Addr()
 	l.mu.Lock()
 	admitted := l.pending < maxRDMAHandshakes && l.perPeer[peer] < maxRDMAHandshakesPerPeer
@@ -143,7 +144,7 @@ func (l *rdmaListener) serves(local, remote netip.Addr) bool {
 	}
 }
 
-func (l *rdmaListener) serve(r *rdma.Request) error {
+func (l *rdmaListener) serve(r *rdmacm.Request) error {
 	theirs, err := sdp.ParseHello(r.Data)
 	if err == nil && !l.serves(r.Local().Addr(), r.Remote().Addr()) {
 		err = setup.RefusedAddress
@@ -171,8 +172,8 @@ func (l *rdmaListener) serve(r *rdma.Request) error {
 
 var errNeverCame = errors.New("the dialer did not come through the TCP port")
 
-func (l *rdmaListener) accept(r *rdma.Request, theirs sdp.Hello, from netip.AddrPort) (*sdp.Conn, error) {
-	k, err := r.NewLink(l.cfg)
+func (l *rdmaListener) accept(r *rdmacm.Request, theirs sdp.Hello, from netip.AddrPort) (*sdp.Conn, error) {
+	k, err := rdma.NewLink(r.Endpoint, l.cfg)
 	if err != nil {
 		r.Reject(setup.RefusedMemory)
 		return nil, err

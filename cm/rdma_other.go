@@ -7,16 +7,16 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // DialRDMA fails: RDMA needs Linux.
 func DialRDMA(context.Context, netip.AddrPort, netip.AddrPort, *setup.Config) (Conn, error) {
-	return Conn{}, rdma.LoadLibraries()
+	return Conn{}, rdmacm.LoadLibraries()
 }
 
 // ListenRDMA fails: RDMA needs Linux.
 func ListenRDMA(netip.AddrPort, bool, *setup.Config, Queue) (io.Closer, error) {
-	return nil, rdma.LoadLibraries()
+	return nil, rdmacm.LoadLibraries()
 }

@@ -49,7 +49,7 @@ type ending struct {
 func (l *Link) Hold(c io.Closer) { l.held = c }
 
 // Over is closed when the connection manager reports the peer or the device gone.
-func (l *Link) Over() <-chan struct{} { return l.ep.over }
+func (l *Link) Over() <-chan struct{} { return l.ep.Over() }
 
 func (l *Link) poke() {
 	select {
@@ -103,7 +103,7 @@ func (l *Link) halt() {
 	}
 	l.halted = true
 	l.disconnect()
-	if !l.disconnected || l.work.dev.attr.IWARP {
+	if !l.disconnected || l.work.dev.Attr.IWARP {
 		_ = l.qp.Fail() // otherwise Disconnect has done it
 	}
 	l.cq.drain()
@@ -124,7 +124,7 @@ func (l *Link) handle(kind verbs.AsyncType) {
 			l.life.Lock()
 			defer l.life.Unlock()
 			if !l.freed {
-				_ = l.ep.id.Establish() // fails if the handshake has caught up
+				_ = l.ep.Establish() // fails if the handshake has caught up
 			}
 		}()
 	}
@@ -159,7 +159,7 @@ func (l *Link) Close(how link.End) {
 func (l *Link) deliver(last uint32, limit time.Duration) {
 	start := time.Now()
 	l.await(func() bool { return l.Completed(last) || l.ended.Load() }, limit)
-	if !l.work.dev.attr.IWARP || !l.Completed(last) {
+	if !l.work.dev.Attr.IWARP || !l.Completed(last) {
 		return
 	}
 	// There, a completion says only that the buffer is free. A disconnect follows
@@ -172,7 +172,7 @@ func (l *Link) deliver(last uint32, limit time.Duration) {
 
 // disconnect tells the peer, once. The caller holds life.
 func (l *Link) disconnect() {
-	l.disconnected = l.disconnected || l.ep.id.Disconnect() == nil
+	l.disconnected = l.disconnected || l.ep.Disconnect() == nil
 }
 
 func (l *Link) await(done func() bool, limit time.Duration) {
@@ -208,7 +208,7 @@ func (l *Link) free() {
 	// An ID that is still asking must go at once: that withdraws its request.
 	if l.disconnected && l.answered {
 		select {
-		case <-l.ep.over:
+		case <-l.ep.Over():
 		case <-time.After(disconnectWait):
 		}
 	}
@@ -229,9 +229,7 @@ func (l *Link) dismantle() {
 	l.direct.freeWindows()
 	if l.qp != 0 {
 		l.cq.leave(l)
-		manager.mu.Lock()
-		l.ep.id.DetachQP()
-		manager.mu.Unlock()
+		l.ep.DetachQP()
 		_ = l.qp.Destroy() // fails only if the device has gone
 	}
 	if l.cq != nil {
@@ -245,5 +243,5 @@ func (l *Link) dismantle() {
 		l.count = Counters{}
 		l.mu.Unlock()
 	}
-	l.work.dev.leave()
+	l.work.leave()
 }

@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
@@ -16,17 +17,9 @@ const (
 	defaultInline = 256
 	maxInline     = 1024
 
-	maxReads = 16
-
-	// A request is sent again after 4.096 µs << ackTimeout, which is 0.54 s, and
-	// retries times. On Soft-RoCE, 7 would mean for ever.
-	ackTimeout = 17
-	retries    = 6
-
 	// A shared receive queue may be empty for a moment. The sender then waits
 	// for rnrTimer, which is 2.56 ms, as often as it takes.
-	rnrTimer   = 16
-	rnrForever = 7
+	rnrTimer = 16
 )
 
 // inlineSteps are the limits of known devices, and some between. No query gives
@@ -38,31 +31,28 @@ var building = make(chan struct{}, 4)
 
 // NewLink gives a resolved endpoint or a request its queue pair, with receives
 // posted. On success the link owns the endpoint.
-func (e *Endpoint) NewLink(cfg *setup.Config) (*Link, error) {
+func NewLink(e *rdmacm.Endpoint, cfg *setup.Config) (*Link, error) {
 	building <- struct{}{}
 	defer func() { <-building }()
-	if err := e.attach(); err != nil {
+	d, err := e.Device()
+	if err != nil {
 		return nil, err
 	}
-	d := e.device.Load()
-	if d == nil {
-		return nil, noAdapter("the route to the peer", syscall.ENODEV)
-	}
-	w, err := d.enter()
+	w, err := enterWorkspace(d)
 	if err != nil {
 		return nil, err
 	}
 	l := &Link{ep: e, work: w}
 	l.spinLook = l.look
-	l.direct.start(&d.attr, cfg.ZeroCopy)
+	l.direct.start(&d.Attr, cfg.ZeroCopy)
 	l.wake = make(chan struct{}, 1)
 	if err := l.build(cfg); err != nil {
 		l.dismantle()
 		return nil, err
 	}
-	e.link.Store(l)
-	if d.removed.Load() {
-		l.evict(errRemoved) // the news came before we could be found
+	e.SetOwner((*endpointOwner)(l))
+	if d.Removed() {
+		l.evict(rdmacm.ErrRemoved) // the news came before we could be found
 	}
 	return l, nil
 }
@@ -81,7 +71,7 @@ func (l *Link) build(cfg *setup.Config) (err error) {
 	}
 	buffers, err := w.pool.Get(bufpool.Essential, bufpool.MinSize, own)
 	if err != nil {
-		return explain("registering buffers", err)
+		return rdmacm.Explain("registering buffers", err)
 	}
 	l.tx.start(buffers[0])
 	qp := verbs.QPConfig{PD: w.domain.PD(), Sends: sendDepth, Recvs: recvDepth}
@@ -96,11 +86,11 @@ func (l *Link) build(cfg *setup.Config) (err error) {
 	}
 	qp.CQ = l.cq.handle
 	if err := l.createQP(qp, cfg.InlineLimit); err != nil {
-		return explain("rdma_create_qp", err)
+		return rdmacm.Explain("rdma_create_qp", err)
 	}
 	l.cq.join(l)
 	if err := l.qp.Post(l.rx.repost, nil); err != nil {
-		return explain("ibv_post_recv", err)
+		return rdmacm.Explain("ibv_post_recv", err)
 	}
 	l.rx.repost = l.rx.repost[:0]
 	return nil
@@ -112,13 +102,13 @@ func (l *Link) createQP(config verbs.QPConfig, limit int) error {
 		limit = defaultInline
 	}
 	config.Inline = max(min(limit, int(l.work.inlineLimit.Load())), 0)
-	info, err := l.ep.id.CreateQP(config)
+	info, err := l.ep.CreateQP(config)
 	for _, step := range inlineSteps {
 		if err != nil && step < config.Inline {
 			config.Inline = step
 			// Less inline data also needs less memory, which says nothing of the device.
 			tooMuch := !errors.Is(err, syscall.ENOMEM)
-			if info, err = l.ep.id.CreateQP(config); err == nil && tooMuch {
+			if info, err = l.ep.CreateQP(config); err == nil && tooMuch {
 				l.work.inlineLimit.Store(int32(step))
 			}
 		}
@@ -132,41 +122,28 @@ func (l *Link) createQP(config verbs.QPConfig, limit int) error {
 	return nil
 }
 
-func (l *Link) param(data []byte) verbs.ConnParam {
-	e, attr := l.ep, &l.work.dev.attr
-	e.readsServed = uint8(min(int(e.readsServed), attr.MaxReadsServed, maxReads))
-	e.readsSent = uint8(min(int(e.readsSent), attr.MaxReadsSent, maxReads))
-	_ = e.id.SetAckTimeout(ackTimeout) // older kernels and iWARP have their own
-	return verbs.ConnParam{
-		Data:        data,
-		ReadsServed: e.readsServed, ReadsSent: e.readsSent,
-		Retries: retries, RNRRetries: rnrForever,
-	}
-}
+// endpointOwner is a Link as its endpoint sees it.
+type endpointOwner Link
+
+func (o *endpointOwner) Fail(cause error) { (*Link)(o).fail(cause) }
+func (o *endpointOwner) Failed() bool     { return o.cause.Load() != nil }
 
 // Connect sends the request, and returns the private data of the reply.
 func (l *Link) Connect(ctx context.Context, data []byte) ([]byte, error) {
-	if err := l.ep.id.Connect(l.param(data)); err != nil {
-		return nil, explain("rdma_connect", err)
+	reply, err := l.ep.Connect(ctx, data)
+	if err == nil {
+		l.connected()
 	}
-	event, err := l.ep.await(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if !l.work.dev.attr.IWARP {
-		l.ep.readsSent = min(l.ep.readsSent, event.ReadsSent)
-	}
-	l.connected()
-	return event.Data, nil
+	return reply, err
 }
 
 // Accept answers the request. The link can be used at once.
 func (l *Link) Accept(data []byte) error {
-	if err := l.ep.id.Accept(l.param(data)); err != nil {
-		return explain("rdma_accept", err)
+	err := l.ep.Accept(data)
+	if err == nil {
+		l.connected()
 	}
-	l.connected()
-	return nil
+	return err
 }
 
 func (l *Link) connected() {

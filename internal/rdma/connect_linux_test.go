@@ -15,6 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -65,7 +66,7 @@ func TestRDMAListenerRejectsBadHellos(t *testing.T) {
 }
 
 // listenSilently holds one port for both TCP and RDMA, and answers on neither.
-func listenSilently(t *testing.T) (net.Listener, netip.AddrPort, func() *rdma.Request) {
+func listenSilently(t *testing.T) (net.Listener, netip.AddrPort, func() *rdmacm.Request) {
 	tcp, err := net.Listen("tcp", testnet.AnyPort(t, "rdma"))
 	require.NoError(t, err)
 	t.Cleanup(func() { tcp.Close() })
@@ -81,12 +82,12 @@ func descriptors(t *testing.T) int {
 
 func TestRDMACancelLeavesNothing(t *testing.T) {
 	// Each waits for a step of the dial, and returns what checks the listener's side.
-	steps := map[string]func(*testing.T, *rdma.Request, net.Listener) func(){
-		"awaiting the reply": func(t *testing.T, r *rdma.Request, _ net.Listener) func() {
+	steps := map[string]func(*testing.T, *rdmacm.Request, net.Listener) func(){
+		"awaiting the reply": func(t *testing.T, r *rdmacm.Request, _ net.Listener) func() {
 			return func() {
 				// The kernel says nothing of a request until it is answered. The
 				// first step after it has heard of the withdrawal fails.
-				k, err := r.NewLink(&own)
+				k, err := rdma.NewLink(r.Endpoint, &own)
 				if err != nil {
 					r.Close()
 					assert.ErrorIs(t, err, syscall.EINVAL)
@@ -98,7 +99,7 @@ func TestRDMACancelLeavesNothing(t *testing.T) {
 				}
 			}
 		},
-		"awaiting the proof": func(t *testing.T, r *rdma.Request, tcp net.Listener) func() {
+		"awaiting the proof": func(t *testing.T, r *rdmacm.Request, tcp net.Listener) func() {
 			k := newLink(t, r.Endpoint, own)
 			require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
 			testnet.Accept(t, tcp)
@@ -163,7 +164,7 @@ func TestRDMAListenerGoesDuringTheProof(t *testing.T) {
 			begin(t)
 			tcp, addr, nextRequest := listenSilently(t)
 			dial := startDial(t.Context(), addr.String())
-			k, err := nextRequest().NewLink(&own)
+			k, err := rdma.NewLink(nextRequest().Endpoint, &own)
 			require.NoError(t, err)
 			require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
 			leave(t, k, testnet.Accept(t, tcp))

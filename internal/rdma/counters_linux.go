@@ -1,8 +1,6 @@
 package rdma
 
 import (
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -77,19 +75,4 @@ func ReadCounters() Counters {
 		}
 	}
 	return sum
-}
-
-func workspaces() []*workspace {
-	devices.mu.Lock()
-	open := slices.Collect(maps.Values(devices.open))
-	devices.mu.Unlock()
-	var all []*workspace
-	for _, d := range open {
-		d.mu.Lock()
-		if d.work != nil {
-			all = append(all, d.work)
-		}
-		d.mu.Unlock()
-	}
-	return all
 }

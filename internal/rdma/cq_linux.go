@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/poller"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -34,7 +35,7 @@ const (
 type completionQueue struct {
 	handle  verbs.CQ
 	channel verbs.CompChannel
-	watcher *watcher
+	watcher *rdmacm.Watcher
 	entry   *poller.Entry
 	broken  atomic.Bool
 
@@ -56,39 +57,39 @@ var resizeCQ = verbs.CQ.Resize
 
 // newCompletionQueue returns a queue with room claimed for one link, and of
 // about the given size if that is more.
-func newCompletionQueue(d *device, vector, size int, srq *sharedQueue) (*completionQueue, error) {
-	q := &completionQueue{links: map[uint32]*Link{}, limit: min(d.attr.MaxCQE, cqLimit)}
+func newCompletionQueue(d *rdmacm.Device, vector, size int, srq *sharedQueue) (*completionQueue, error) {
+	q := &completionQueue{links: map[uint32]*Link{}, limit: min(d.Attr.MaxCQE, cqLimit)}
 	q.claimed = q.need(srq)
 	q.srq, q.size = srq, q.sizeFor(max(q.claimed, size))
 	if q.size < q.claimed {
-		return nil, explain("ibv_create_cq", errQueueFailed)
+		return nil, rdmacm.Explain("ibv_create_cq", errQueueFailed)
 	}
-	channel, fd, err := d.ctx.CreateCompChannel()
+	channel, fd, err := d.Context.CreateCompChannel()
 	if err != nil {
-		return nil, explain("ibv_create_comp_channel", err)
+		return nil, rdmacm.Explain("ibv_create_comp_channel", err)
 	}
 	q.channel = channel
-	if q.handle, err = d.ctx.CreateCQ(q.size, channel, vector); err != nil {
+	if q.handle, err = d.Context.CreateCQ(q.size, channel, vector); err != nil {
 		_ = channel.Destroy()
-		return nil, explain("ibv_create_cq", err)
+		return nil, rdmacm.Explain("ibv_create_cq", err)
 	}
 	q.slowness = q.measureSlowness()
 	q.entry = poller.NewEntry(q)
 	q.resume = q.entry.Rung
 	q.armed.Store(true)
 	if err = q.handle.Arm(); err == nil {
-		q.watcher, err = watch(fd, q.rung)
+		q.watcher, err = rdmacm.Watch(fd, q.rung)
 	}
 	if err != nil {
 		q.close()
-		return nil, explain("watching a completion queue", err)
+		return nil, rdmacm.Explain("watching a completion queue", err)
 	}
 	return q, nil
 }
 
 func (q *completionQueue) close() {
 	if q.watcher != nil {
-		q.watcher.stop()
+		q.watcher.Stop()
 	}
 	q.entry.Close()
 	if q.review != nil {

@@ -3,8 +3,7 @@
 //
 // # Objects
 //
-// The process has one event channel of the connection manager. An [Endpoint] is
-// an ID on it, and becomes a [Link] when it gets a queue pair. Links on one
+// A [Link] is made of an endpoint of package rdmacm, and a queue pair. Links on one
 // device share a workspace: a protection domain, a buffer pool, completion
 // queues and perhaps a shared receive queue. The workspace goes a second after
 // its last link.
@@ -37,7 +36,7 @@
 // # Locks
 //
 // In order: Link.life, the engine's lock, Link.mu, and then any one of
-// completionQueue.mu (which may take sharedQueue.mu), device.mu and the pool's.
+// completionQueue.mu (which may take sharedQueue.mu), openWorkspaces and the pool's.
 //
 // # Trust
 //

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -28,29 +29,18 @@ func Leftovers() error {
 	if n := len(workspaces()); n > 0 {
 		return fmt.Errorf("%d workspaces", n)
 	}
-	devices.mu.Lock()
-	defer devices.mu.Unlock()
-	manager.mu.Lock()
-	defer manager.mu.Unlock()
-	for _, e := range manager.endpoints {
-		if d := e.device.Load(); e.onRequest == nil && (d == nil || d.sentinel != e) {
-			return fmt.Errorf("an endpoint at %v", e.route.Local)
-		}
-	}
-	return nil
+	return rdmacm.Leftover()
 }
 
 // These three need a package that has no leftovers, at both ends of the test.
 
 // Pretend changes what the open devices are thought to be.
 func Pretend(t *testing.T, change func(*verbs.DeviceAttr)) {
-	devices.mu.Lock()
-	defer devices.mu.Unlock()
-	require.NotEmpty(t, devices.open)
-	for _, d := range devices.open {
-		attr := d.attr
+	require.NotEmpty(t, rdmacm.OpenDevices())
+	for _, d := range rdmacm.OpenDevices() {
+		attr := d.Attr
 		change(&attr)
-		replace(t, &d.attr, attr)
+		replace(t, &d.Attr, attr)
 	}
 }
 
@@ -107,11 +97,11 @@ func (l *Link) Choke(t *testing.T, f func(broken func() bool)) {
 }
 
 // AcceptAndFail ends the link before this process can fetch the reply to it.
-func (l *Link) AcceptAndFail() error {
-	manager.mu.Lock()
-	defer manager.mu.Unlock()
-	err := l.Accept(nil)
-	l.fail(errOverrun)
-	l.end()
+func (l *Link) AcceptAndFail() (err error) {
+	rdmacm.HoldEvents(func() {
+		err = l.Accept(nil)
+		l.fail(errOverrun)
+		l.end()
+	})
 	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
@@ -20,7 +21,7 @@ import (
 // begin opens the device, applies the changes, and has the test end only when
 // all that it took is given back.
 func begin(t *testing.T, changes ...func(*testing.T)) {
-	e, err := rdma.Bind(anyPort(t))
+	e, err := rdmacm.Bind(anyPort(t))
 	require.NoError(t, err)
 	e.Close()
 	for _, change := range changes {
@@ -65,12 +66,12 @@ func roundTrip(t *testing.T, c io.ReadWriter, n int) {
 }
 
 // listenBare serves an RDMA port with no engine and no TCP socket behind it.
-func listenBare(t *testing.T, addr netip.AddrPort) (netip.AddrPort, func() *rdma.Request) {
-	requests := make(chan *rdma.Request, 16)
-	e, err := rdma.Listen(addr, false, func(r *rdma.Request) { requests <- r })
+func listenBare(t *testing.T, addr netip.AddrPort) (netip.AddrPort, func() *rdmacm.Request) {
+	requests := make(chan *rdmacm.Request, 16)
+	e, err := rdmacm.Listen(addr, false, func(r *rdmacm.Request) { requests <- r })
 	require.NoError(t, err)
 	t.Cleanup(e.Close)
-	return e.Local(), func() (r *rdma.Request) {
+	return e.Local(), func() (r *rdmacm.Request) {
 		_ = testnet.Do(t, func() error { r = <-requests; return nil })
 		return r
 	}
@@ -78,14 +79,14 @@ func listenBare(t *testing.T, addr netip.AddrPort) (netip.AddrPort, func() *rdma
 
 // linkTo returns a link that is ready to connect.
 func linkTo(t *testing.T, remote netip.AddrPort, cfg setup.Config) *rdma.Link {
-	e, err := rdma.Bind(anyPort(t))
+	e, err := rdmacm.Bind(anyPort(t))
 	require.NoError(t, err)
 	require.NoError(t, e.Resolve(t.Context(), remote))
 	return newLink(t, e, cfg)
 }
 
-func newLink(t *testing.T, e *rdma.Endpoint, cfg setup.Config) *rdma.Link {
-	l, err := e.NewLink(&cfg)
+func newLink(t *testing.T, e *rdmacm.Endpoint, cfg setup.Config) *rdma.Link {
+	l, err := rdma.NewLink(e, &cfg)
 	if err != nil {
 		e.Close() // or every later test would find it left over
 	}

@@ -6,12 +6,13 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/poller"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
 // Link is a link.Link, link.Grower and link.Remote on one queue pair.
 type Link struct {
-	ep    *Endpoint
+	ep    *rdmacm.Endpoint
 	work  *workspace
 	cq    *completionQueue
 	qp    verbs.QP

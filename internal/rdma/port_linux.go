@@ -35,7 +35,7 @@ func (w *workspace) watchOutage(port uint8, o *outage) {
 		last = o.over.Load()
 		waiting, links := map[*Link]uint32{}, 0
 		for _, l := range w.links() {
-			if l.ep.route.Port != port {
+			if l.ep.Port() != port {
 				continue
 			}
 			links++

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 	"github.com/sdpnet/sdpnet/physreg"
 )
@@ -54,15 +55,15 @@ type sharedQueue struct {
 }
 
 func newSharedQueue(w *workspace) (*sharedQueue, error) {
-	limit := int(min(srqLimit, int64(w.dev.attr.MaxSRQWR), physreg.Limit()/4/srqBufferSize))
+	limit := int(min(srqLimit, int64(w.dev.Attr.MaxSRQWR), physreg.Limit()/4/srqBufferSize))
 	s := &sharedQueue{w: w, limit: max(limit, srqStart)}
 	var err error
 	if s.handle, err = w.domain.PD().CreateSRQ(s.limit); err != nil {
-		return nil, explain("ibv_create_srq", err)
+		return nil, rdmacm.Explain("ibv_create_srq", err)
 	}
 	if err := s.add(srqStart); err != nil {
 		s.close()
-		return nil, explain("filling the shared receive queue", err)
+		return nil, rdmacm.Explain("filling the shared receive queue", err)
 	}
 	return s, nil
 }

@@ -4,18 +4,24 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 	"github.com/sdpnet/sdpnet/physreg"
 )
 
 // workspace is what the links on one device share.
 type workspace struct {
-	dev    *device
+	dev    *rdmacm.Device
 	domain *physreg.Domain
 	pool   *bufpool.Pool
-	async  *watcher
+	async  *rdmacm.Watcher
+
+	// The lock of openWorkspaces guards these two.
+	users int
+	idle  *time.Timer
 
 	inlineLimit atomic.Int32 // the most that is worth asking the device for
 
@@ -26,17 +32,17 @@ type workspace struct {
 	outages map[uint8]*outage // by port
 }
 
-func newWorkspace(d *device) (*workspace, error) {
-	domain, err := physreg.NewDomain(d.ctx)
+func newWorkspace(d *rdmacm.Device) (*workspace, error) {
+	domain, err := physreg.NewDomain(d.Context)
 	if err != nil {
-		return nil, explain("making a protection domain", err)
+		return nil, rdmacm.Explain("making a protection domain", err)
 	}
 	w := &workspace{dev: d, domain: domain, pool: bufpool.New(domain), outages: map[uint8]*outage{}}
 	w.inlineLimit.Store(maxInline)
-	_, fd := d.ctx.FDs()
-	if w.async, err = watch(fd, w.serveEvents); err != nil {
+	_, fd := d.Context.FDs()
+	if w.async, err = rdmacm.Watch(fd, w.serveEvents); err != nil {
 		_ = domain.Close()
-		return nil, explain("watching the device", err)
+		return nil, rdmacm.Explain("watching the device", err)
 	}
 	return w, nil
 }
@@ -44,7 +50,7 @@ func newWorkspace(d *device) (*workspace, error) {
 // close frees what is left when no link is. Failures mean that the device has
 // gone, and its objects with it.
 func (w *workspace) close() {
-	w.async.stop()
+	w.async.Stop()
 	for _, cq := range w.cqs {
 		cq.close()
 	}
@@ -83,7 +89,7 @@ func (w *workspace) claimQueue(srq *sharedQueue) (*completionQueue, error) {
 func (w *workspace) sharedQueue() (*sharedQueue, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if attr := &w.dev.attr; w.srq == nil && !attr.IWARP && attr.MaxSRQ > 0 && attr.MaxSRQWR >= srqStart {
+	if attr := &w.dev.Attr; w.srq == nil && !attr.IWARP && attr.MaxSRQ > 0 && attr.MaxSRQWR >= srqStart {
 		srq, err := newSharedQueue(w)
 		if err != nil {
 			return nil, err
@@ -120,7 +126,7 @@ func (w *workspace) evictAll(cause error) {
 // serveEvents passes the device's asynchronous events to those that they hit.
 func (w *workspace) serveEvents() {
 	for {
-		event, err := w.dev.ctx.NextEvent()
+		event, err := w.dev.Context.NextEvent()
 		if err != nil {
 			return
 		}

@@ -124,7 +124,7 @@ func (l *Link) watchedOpDone() bool { return l.direct.spinOut && l.Completed(l.d
 
 func (l *Link) findPieceSize() {
 	l.direct.piece = maxPiece
-	if port, err := l.work.dev.ctx.QueryPort(l.ep.route.Port); err == nil && port.MaxMessage > 0 {
+	if port, err := l.work.dev.Context.QueryPort(l.ep.Port()); err == nil && port.MaxMessage > 0 {
 		l.direct.piece = int(min(port.MaxMessage, maxPiece))
 	}
 }
@@ -178,7 +178,7 @@ func (r *region) Move(offset int, s link.Span) int {
 	l, local := r.l, r.bytes[offset:][:s.Len]
 	op, most := verbs.OpWrite, movePieces
 	if r.use == link.Pull {
-		op, most = verbs.OpRead, min(max(int(l.ep.readsSent), 1), movePieces)
+		op, most = verbs.OpRead, min(max(l.ep.Reads(), 1), movePieces)
 	}
 	ops, n := make([]verbs.SendWR, 0, movePieces), 0
 	for n < len(local) && len(ops) < most {

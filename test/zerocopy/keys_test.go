@@ -18,6 +18,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
@@ -50,23 +51,23 @@ func (*rogue) Notify() {}
 func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
 	cfg := &setup.Config{ZeroCopy: mode}
 	host := netip.MustParseAddr(testenv.Host(t, "rdma"))
-	requests := make(chan *rdma.Request, 1)
-	listener, err := rdma.Listen(netip.AddrPortFrom(host, 0), false, func(r *rdma.Request) { requests <- r })
+	requests := make(chan *rdmacm.Request, 1)
+	listener, err := rdmacm.Listen(netip.AddrPortFrom(host, 0), false, func(r *rdmacm.Request) { requests <- r })
 	require.NoError(t, err)
 	defer listener.Close()
 
-	ep, err := rdma.Bind(netip.AddrPortFrom(host, 0))
+	ep, err := rdmacm.Bind(netip.AddrPortFrom(host, 0))
 	require.NoError(t, err)
 	require.NoError(t, ep.Resolve(t.Context(), listener.Local()))
 	r := &rogue{T: t}
-	r.link, err = ep.NewLink(cfg)
+	r.link, err = rdma.NewLink(ep, cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { r.link.Close(link.Abandon) })
 	dialing := testnet.Go(func() error {
 		_, err := r.link.Connect(t.Context(), nil)
 		return err
 	})
-	l, err := (<-requests).NewLink(cfg)
+	l, err := rdma.NewLink((<-requests).Endpoint, cfg)
 	require.NoError(t, err)
 	require.NoError(t, l.Accept(nil))
 	require.NoError(t, dialing.Wait(t))

@@ -1,4 +1,4 @@
-package rdma
+package rdmacm
 
 import (
 	"context"
@@ -9,19 +9,21 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
 const (
 	resolveTimeout = 5 * time.Second
 
+	// maxReads is the most RDMA reads that are outstanding in one direction.
+	maxReads = 16
+
 	// The most that the kernel queues for a listener.
 	listenBacklog = 1024
 )
 
 // Endpoint is an ID of the connection manager: a listener, or one end of a
-// connection that has no queue pair yet. Its owner calls one method at a time.
+// connection. Its owner calls one method at a time.
 type Endpoint struct {
 	id        verbs.ID
 	route     verbs.Route
@@ -30,8 +32,8 @@ type Endpoint struct {
 	// The RDMA reads that may be outstanding in each direction.
 	readsServed, readsSent uint8
 
-	device atomic.Pointer[device] // set once the ID is bound to one
-	link   atomic.Pointer[Link]
+	device atomic.Pointer[Device] // set once the ID is bound to one
+	owner  atomic.Pointer[Owner]
 
 	events  chan verbs.Event // the success that a step is waiting for
 	endOnce sync.Once
@@ -47,7 +49,7 @@ func newEndpoint(space verbs.PortSpace, onRequest func(*Request)) (*Endpoint, er
 	defer manager.mu.Unlock()
 	id, err := manager.channel.CreateID(space)
 	if err != nil {
-		return nil, explain("rdma_create_id", err)
+		return nil, Explain("rdma_create_id", err)
 	}
 	e := adopt(id)
 	e.onRequest = onRequest
@@ -63,14 +65,14 @@ func (e *Endpoint) Remote() netip.AddrPort { return e.route.Remote }
 // Over is closed when the endpoint has lost its peer or its device.
 func (e *Endpoint) Over() <-chan struct{} { return e.over }
 
-// Close frees the endpoint. One that has become a Link belongs to that.
+// Close frees the endpoint, which must have no queue pair attached.
 func (e *Endpoint) Close() {
 	if e.device.Load() == nil && e.id.Route().Context != 0 {
 		_ = e.attach() // librdmacm has opened the device, so we must watch for its removal
 	}
 	e.destroy()
 	if d := e.device.Load(); d != nil {
-		d.release()
+		d.Release()
 	}
 }
 
@@ -89,7 +91,7 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		case e.events <- event:
 		default:
 		}
-		if l := e.link.Load(); l != nil && l.cause.Load() != nil {
+		if o := e.owner.Load(); o != nil && (*o).Failed() {
 			e.disconnectAgain()
 		}
 		return
@@ -105,12 +107,12 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		e.ending = event
 		close(e.over)
 	})
-	if l := e.link.Load(); l != nil {
-		l.fail(linkError(event))
+	if o := e.owner.Load(); o != nil {
+		(*o).Fail(endError(event))
 	}
 }
 
-// disconnectAgain is for a link that ended before the last step of its handshake
+// disconnectAgain is for a connection that ended before the last step of its handshake
 // came. Until then the kernel takes a disconnect, but does not tell the peer.
 func (e *Endpoint) disconnectAgain() {
 	manager.mu.Lock() // keeps the ID and its queue pair from being destroyed
@@ -158,7 +160,7 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 		// The second is what a clash with a wildcard gives.
 		return portTaken(addr)
 	default:
-		return explain("rdma_bind_addr", err)
+		return Explain("rdma_bind_addr", err)
 	}
 }
 
@@ -199,50 +201,5 @@ func (e *Endpoint) Resolve(ctx context.Context, remote netip.AddrPort) error {
 	}
 	e.route = e.id.Route()
 	e.readsServed, e.readsSent = maxReads, maxReads
-	return nil
-}
-
-// Request is a dialer's request, which the listener must reject, close or make
-// a Link of.
-type Request struct {
-	*Endpoint
-	Data []byte // private data, padded with zeros
-}
-
-// Reject turns the dialer away, and closes the endpoint.
-func (r *Request) Reject(reason setup.Refusal) {
-	_ = r.id.Reject(encodeRefusal(reason)) // if this fails, closing rejects too
-	r.Close()
-}
-
-// Listen serves addr. The kernel takes a loopback address for a wildcard. The
-// handler runs on the manager's goroutine, and must not block.
-func Listen(addr netip.AddrPort, v6only bool, handler func(*Request)) (*Endpoint, error) {
-	e, err := newEndpoint(verbs.SpaceTCP, handler)
-	if err != nil {
-		return nil, err
-	}
-	if err = e.listen(addr, v6only); err != nil {
-		e.Close()
-		return nil, err
-	}
-	return e, nil
-}
-
-func (e *Endpoint) listen(addr netip.AddrPort, v6only bool) error {
-	if addr.Addr().Is6() {
-		if err := e.id.SetV6Only(v6only || !addr.Addr().IsUnspecified()); err != nil {
-			return explain("rdma_set_option", err)
-		}
-	}
-	if err := e.bind(addr); err != nil {
-		return err
-	}
-	switch err := e.id.Listen(listenBacklog); {
-	case errors.Is(err, syscall.EADDRINUSE):
-		return portTaken(addr)
-	case err != nil:
-		return explain("rdma_listen", err)
-	}
 	return nil
 }

@@ -1,4 +1,4 @@
-package rdma
+package rdmacm
 
 import (
 	"errors"
@@ -61,9 +61,9 @@ func openManager() error {
 	if err != nil {
 		return explainChannel(err)
 	}
-	if _, err := watch(fd, serveEvents); err != nil {
+	if _, err := Watch(fd, serveEvents); err != nil {
 		channel.Destroy()
-		return explain("watching the event channel", err)
+		return Explain("watching the event channel", err)
 	}
 	manager.channel, manager.endpoints = channel, map[verbs.ID]*Endpoint{}
 	manager.open.Store(true)

@@ -1,4 +1,4 @@
-package rdma
+package rdmacm
 
 import (
 	"os"
@@ -6,15 +6,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// watcher parks a goroutine in Go's netpoller on a descriptor of the libraries.
-type watcher struct {
+// Watcher parks a goroutine in Go's netpoller on a descriptor of the libraries.
+type Watcher struct {
 	file *os.File // a duplicate, since the library closes its own
 	done chan struct{}
 }
 
-// watch makes fd non-blocking, and calls ready once at first and then each time
+// Watch makes fd non-blocking, and calls ready once at first and then each time
 // that something new arrives on it.
-func watch(fd int, ready func()) (*watcher, error) {
+func Watch(fd int, ready func()) (*Watcher, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, err
 	}
@@ -22,7 +22,7 @@ func watch(fd int, ready func()) (*watcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &watcher{file: os.NewFile(uintptr(dup), "rdma"), done: make(chan struct{})}
+	w := &Watcher{file: os.NewFile(uintptr(dup), "rdma"), done: make(chan struct{})}
 	raw, _ := w.file.SyscallConn() // fails only for a nil file
 	go func() {
 		defer close(w.done)
@@ -34,8 +34,8 @@ func watch(fd int, ready func()) (*watcher, error) {
 	return w, nil
 }
 
-// stop returns once ready has run for the last time.
-func (w *watcher) stop() {
+// Stop returns once ready has run for the last time.
+func (w *Watcher) Stop() {
 	w.file.Close()
 	<-w.done
 }

@@ -1,4 +1,4 @@
-package rdma
+package rdmacm
 
 import (
 	"errors"
@@ -52,7 +52,7 @@ func shortOfDescriptors() error {
 	for range needed {
 		f, err := os.Open("/")
 		if errors.Is(err, syscall.EMFILE) {
-			return explain("opening the libraries and the device", syscall.EMFILE)
+			return Explain("opening the libraries and the device", syscall.EMFILE)
 		}
 		if err == nil {
 			defer f.Close()
@@ -77,7 +77,7 @@ func hasDevice() bool {
 func explainChannel(err error) error {
 	const cause = "the RDMA connection manager cannot be opened"
 	if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
-		return explain("rdma_create_event_channel", err)
+		return Explain("rdma_create_event_channel", err)
 	}
 	f, openErr := os.OpenFile(cmNode, os.O_RDWR, 0)
 	switch {
@@ -86,7 +86,7 @@ func explainChannel(err error) error {
 	case errors.Is(openErr, fs.ErrPermission):
 		return &setup.Unavailable{Cause: cause, Remedy: "chmod a+rw " + cmNode + " /dev/infiniband/uverbs*", Err: openErr}
 	case openErr != nil:
-		return explain("rdma_create_event_channel", openErr)
+		return Explain("rdma_create_event_channel", openErr)
 	}
 	f.Close()
 	return &setup.Unavailable{
@@ -96,8 +96,8 @@ func explainChannel(err error) error {
 	}
 }
 
-// explain turns the failure of a step of the set-up into a cause and a remedy.
-func explain(step string, err error) error {
+// Explain turns the failure of a step of the set-up into a cause and a remedy.
+func Explain(step string, err error) error {
 	u := &setup.Unavailable{Cause: "RDMA set-up failed in " + step, Err: err}
 	switch limit := physreg.Limit(); {
 	case errors.Is(err, syscall.ENOMEM) && limit < math.MaxInt64:

@@ -1,0 +1,102 @@
+package rdmacm
+
+import (
+	"context"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+const (
+	// A request is sent again after 4.096 µs << ackTimeout, which is 0.54 s, and
+	// retries times. On Soft-RoCE, 7 would mean for ever.
+	ackTimeout = 17
+	retries    = 6
+
+	// A sender that finds no receive buffer tries again as often as it takes.
+	rnrForever = 7
+)
+
+// Owner is what uses an endpoint's queue pair. Its methods run on the goroutine
+// of the event channel, and must not block.
+type Owner interface {
+	// Fail says that the connection has lost its peer or its device.
+	Fail(cause error)
+	// Failed reports whether the owner has given the connection up.
+	Failed() bool
+}
+
+// SetOwner has o told of the connection's end.
+func (e *Endpoint) SetOwner(o Owner) { e.owner.Store(&o) }
+
+// Device returns the device of a request or a resolved endpoint. It stays open
+// for as long as the endpoint.
+func (e *Endpoint) Device() (*Device, error) {
+	if err := e.attach(); err != nil {
+		return nil, err
+	}
+	if d := e.device.Load(); d != nil {
+		return d, nil
+	}
+	return nil, noAdapter("the route to the peer", syscall.ENODEV)
+}
+
+// Port is the number of the device's port that the connection uses.
+func (e *Endpoint) Port() uint8 { return e.route.Port }
+
+// Reads is how many RDMA reads of ours may be outstanding, once connected.
+func (e *Endpoint) Reads() int { return int(e.readsSent) }
+
+// CreateQP gives the endpoint its queue pair. The error is a bare errno.
+func (e *Endpoint) CreateQP(config verbs.QPConfig) (verbs.QPInfo, error) {
+	return e.id.CreateQP(config)
+}
+
+// DetachQP makes the endpoint forget its queue pair, which can then be destroyed.
+func (e *Endpoint) DetachQP() {
+	manager.mu.Lock() // fetching an event may change the pair's state
+	defer manager.mu.Unlock()
+	e.id.DetachQP()
+}
+
+func (e *Endpoint) param(data []byte) verbs.ConnParam {
+	attr := &e.device.Load().Attr
+	e.readsServed = uint8(min(int(e.readsServed), attr.MaxReadsServed, maxReads))
+	e.readsSent = uint8(min(int(e.readsSent), attr.MaxReadsSent, maxReads))
+	_ = e.id.SetAckTimeout(ackTimeout) // older kernels and iWARP have their own
+	return verbs.ConnParam{
+		Data:        data,
+		ReadsServed: e.readsServed, ReadsSent: e.readsSent,
+		Retries: retries, RNRRetries: rnrForever,
+	}
+}
+
+// Connect sends the request, and returns the private data of the reply.
+func (e *Endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
+	if err := e.id.Connect(e.param(data)); err != nil {
+		return nil, Explain("rdma_connect", err)
+	}
+	event, err := e.await(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if !e.device.Load().Attr.IWARP {
+		e.readsSent = min(e.readsSent, event.ReadsSent)
+	}
+	return event.Data, nil
+}
+
+// Accept answers a request. The queue pair can be used at once.
+func (e *Endpoint) Accept(data []byte) error {
+	if err := e.id.Accept(e.param(data)); err != nil {
+		return Explain("rdma_accept", err)
+	}
+	return nil
+}
+
+// Establish says that data has overtaken the last message of the handshake. It
+// fails if that has come meanwhile.
+func (e *Endpoint) Establish() error { return e.id.Establish() }
+
+// Disconnect tells the peer, or answers it. Unsent requests are lost.
+func (e *Endpoint) Disconnect() error { return e.id.Disconnect() }
