@@ -28,6 +28,8 @@
 //	SDPNET_TRANSPORTS         a comma list of shm, rdma and tcp, which narrows the choice
 //	SDPNET_HANDSHAKE_TIMEOUT  a duration: the default for [Options.HandshakeTimeout]
 //	SDPNET_ZEROCOPY           auto, read, write or off: the default for [Options.ZeroCopy]
+//	SDPNET_LOSS_TIMEOUT       a duration: the default for [Options.LossTimeout]
+//	SDPNET_TRAFFIC_CLASS      a number: the default for [Options.TrafficClass]
 //	SDPNET_SRQ                1 turns on [Options.SharedReceiveQueue]
 //	SDPNET_DEBUG              1 logs decisions to standard error
 package sdpnet

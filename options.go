@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -52,6 +53,17 @@ type Options struct {
 	// InlineLimit caps the size of RDMA sends that are copied into the work
 	// request. Zero means the adapter's limit, and a negative value means none.
 	InlineLimit int
+
+	// LossTimeout is about how long this end of a direct RDMA connection rides out
+	// lost packets before it fails with ETIMEDOUT. The default is
+	// SDPNET_LOSS_TIMEOUT, or else 4 s. An adapter can only halve or double that, so
+	// the nearest such time is used. A lost packet may wait a seventh of it.
+	LossTimeout time.Duration
+
+	// TrafficClass is the type-of-service byte of RDMA packets: four times the
+	// DSCP. The default is SDPNET_TRAFFIC_CLASS, or else the TCP socket's IP_TOS.
+	// Set it at both ends: the one that connects the queue pair decides.
+	TrafficClass uint8
 }
 
 // ZeroCopyMode says whether large RDMA writes skip the copy, and how.
@@ -88,6 +100,8 @@ func (o *Options) resolve(offered transportSet) (*settings, error) {
 		ZeroCopyThreshold:  max(o.ZeroCopyThreshold, 0),
 		SharedReceiveQueue: o.SharedReceiveQueue || os.Getenv("SDPNET_SRQ") == "1",
 		InlineLimit:        o.InlineLimit,
+		LossTimeout:        max(o.LossTimeout, 0),
+		TrafficClass:       o.TrafficClass,
 	}}
 	if len(o.Transports) > 0 {
 		var set transportSet
@@ -114,15 +128,37 @@ func (o *Options) resolve(offered transportSet) (*settings, error) {
 		}
 		s.ZeroCopy = setup.ZeroCopy(i)
 	}
-	if text := os.Getenv("SDPNET_HANDSHAKE_TIMEOUT"); text != "" && o.HandshakeTimeout <= 0 {
-		d, err := time.ParseDuration(text)
-		if err != nil || d <= 0 {
-			return nil, fmt.Errorf("SDPNET_HANDSHAKE_TIMEOUT is %q: use a positive duration, such as 2s", text)
+	if o.HandshakeTimeout <= 0 {
+		if err := durationFromEnv("SDPNET_HANDSHAKE_TIMEOUT", &s.HandshakeTimeout); err != nil {
+			return nil, err
 		}
-		s.HandshakeTimeout = d
+	}
+	if o.LossTimeout <= 0 {
+		if err := durationFromEnv("SDPNET_LOSS_TIMEOUT", &s.LossTimeout); err != nil {
+			return nil, err
+		}
+	}
+	if text := os.Getenv("SDPNET_TRAFFIC_CLASS"); text != "" && o.TrafficClass == 0 {
+		class, err := strconv.ParseUint(text, 0, 8)
+		if err != nil {
+			return nil, fmt.Errorf("SDPNET_TRAFFIC_CLASS is %q: use a number up to 255, such as 104 for DSCP 26", text)
+		}
+		s.TrafficClass = uint8(class)
 	}
 	s.Fallback = s.allowed.has(TCP)
 	return s, nil
+}
+
+// durationFromEnv sets d if the variable is set.
+func durationFromEnv(name string, d *time.Duration) (err error) {
+	text := os.Getenv(name)
+	if text == "" {
+		return nil
+	}
+	if *d, err = time.ParseDuration(text); err != nil || *d <= 0 {
+		return fmt.Errorf("%s is %q: use a positive duration, such as 2s", name, text)
+	}
+	return nil
 }
 
 var (

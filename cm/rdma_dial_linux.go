@@ -149,7 +149,7 @@ func (d *rdmaDial) run(ctx context.Context, local netip.AddrPort) (Conn, error) 
 // newLink takes the TCP port's number for RDMA too, so that dialers do not sit
 // on the ports that listeners are given.
 func (d *rdmaDial) newLink(ctx context.Context, local netip.AddrPort) (*rdma.Link, error) {
-	e, err := rdmacm.Bind(indexZone(local))
+	e, err := rdmacm.Bind(indexZone(local), d.cfg)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net/netip"
@@ -19,9 +20,6 @@ const (
 	// one address. Each also holds a place in the backlog.
 	maxRDMAHandshakes        = 4096
 	maxRDMAHandshakesPerPeer = 1024
-
-	// relistenEvery is how often a listener whose adapter has gone looks for it.
-	relistenEvery = time.Second
 )
 
 type rdmaListener struct {
@@ -30,8 +28,7 @@ type rdmaListener struct {
 	cfg    *setup.Config
 	queue  Queue
 
-	closing chan struct{}
-	closed  chan struct{} // the port is free
+	port *rdmacm.Listener
 
 	mu      sync.Mutex
 	pending int
@@ -43,44 +40,19 @@ type rdmaListener struct {
 // bound. A wildcard serves every adapter, also those that are added later, and
 // "::" without v6only serves IPv4 too.
 func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (io.Closer, error) {
-	if err := rdmacm.Check(); err != nil {
-		return nil, err
-	}
 	if addr.Addr().IsLoopback() {
-		return nil, errRDMALoopback // the kernel would let other hosts in
+		return nil, cmp.Or(rdmacm.Check(), error(errRDMALoopback)) // the kernel would let other hosts in
 	}
 	l := &rdmaListener{
 		addr: indexZone(addr), v6only: v6only, cfg: cfg, queue: q,
-		closing: make(chan struct{}), closed: make(chan struct{}),
 		perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{},
 	}
-	e, err := rdmacm.Listen(l.addr, v6only, l.request)
+	var err error
+	l.port, err = rdmacm.Listen(l.addr, rdmacm.ListenOptions{Config: cfg, V6Only: v6only, Handle: l.request})
 	if err != nil {
 		return nil, err
 	}
-	go l.own(e)
 	return l, nil
-}
-
-// own keeps the port until Close, and takes it again if its adapter comes back.
-func (l *rdmaListener) own(e *rdmacm.Endpoint) {
-	defer close(l.closed)
-	for {
-		if e != nil {
-			select {
-			case <-l.closing:
-			case <-e.Over():
-				l.cfg.Log.Debug("sdpnet: the listener's RDMA adapter has gone", "address", l.addr)
-			}
-			e.Close()
-		}
-		select {
-		case <-l.closing:
-			return
-		case <-time.After(relistenEvery):
-			e, _ = rdmacm.Listen(l.addr, l.v6only, l.request)
-		}
-	}
 }
 
 // Close frees the port and resets the handshakes that are under way.
@@ -89,14 +61,10 @@ func (l *rdmaListener) Close() error {
 	streams := l.streams
 	l.streams = nil
 	l.mu.Unlock()
-	if streams != nil {
-		close(l.closing)
-	}
 	for s := range streams {
 		go s.Abort()
 	}
-	<-l.closed
-	return nil
+	return l.port.Close()
 }
 
 // request must not block.

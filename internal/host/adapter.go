@@ -53,3 +53,34 @@ func InterfaceAddrs(name string) []netip.Addr {
 	}
 	return addrs
 }
+
+// RDMADevice is what sysfs says of an RDMA device.
+type RDMADevice struct {
+	IWARP bool
+	Addrs []netip.Addr // of its active ports
+}
+
+// RDMADevices lists the host's RDMA devices without opening them.
+func RDMADevices() []RDMADevice {
+	startsWith := func(path, prefix string) bool {
+		text, _ := os.ReadFile(path)
+		return strings.HasPrefix(string(text), prefix)
+	}
+	var devices []RDMADevice
+	paths, _ := filepath.Glob("/sys/class/infiniband/*")
+	for _, path := range paths {
+		d := RDMADevice{IWARP: startsWith(path+"/node_type", "4:")}
+		ports, _ := os.ReadDir(path + "/ports")
+		for _, entry := range ports {
+			port, err := strconv.Atoi(entry.Name())
+			if err != nil || !startsWith(path+"/ports/"+entry.Name()+"/state", "4:") {
+				continue
+			}
+			for _, name := range PortInterfaces(path, port) {
+				d.Addrs = append(d.Addrs, InterfaceAddrs(name)...)
+			}
+		}
+		devices = append(devices, d)
+	}
+	return devices
+}

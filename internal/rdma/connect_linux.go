@@ -42,7 +42,7 @@ func NewLink(e *rdmacm.Endpoint, cfg *setup.Config) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Link{ep: e, work: w}
+	l := &Link{ep: e, work: w, lossTimeout: e.SetLossTimeout(cfg.LossTimeout)}
 	l.spinLook = l.look
 	l.direct.start(&d.Attr, cfg.ZeroCopy)
 	l.wake = make(chan struct{}, 1)

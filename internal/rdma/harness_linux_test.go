@@ -21,7 +21,7 @@ import (
 // begin opens the device, applies the changes, and has the test end only when
 // all that it took is given back.
 func begin(t *testing.T, changes ...func(*testing.T)) {
-	e, err := rdmacm.Bind(anyPort(t))
+	e, err := rdmacm.Bind(anyPort(t), &own)
 	require.NoError(t, err)
 	e.Close()
 	for _, change := range changes {
@@ -68,10 +68,10 @@ func roundTrip(t *testing.T, c io.ReadWriter, n int) {
 // listenBare serves an RDMA port with no engine and no TCP socket behind it.
 func listenBare(t *testing.T, addr netip.AddrPort) (netip.AddrPort, func() *rdmacm.Request) {
 	requests := make(chan *rdmacm.Request, 16)
-	e, err := rdmacm.Listen(addr, false, func(r *rdmacm.Request) { requests <- r })
+	l, err := rdmacm.Listen(addr, rdmacm.ListenOptions{Config: &own, Handle: func(r *rdmacm.Request) { requests <- r }})
 	require.NoError(t, err)
-	t.Cleanup(e.Close)
-	return e.Local(), func() (r *rdmacm.Request) {
+	t.Cleanup(func() { _ = l.Close() })
+	return l.Addr(), func() (r *rdmacm.Request) {
 		_ = testnet.Do(t, func() error { r = <-requests; return nil })
 		return r
 	}
@@ -79,7 +79,7 @@ func listenBare(t *testing.T, addr netip.AddrPort) (netip.AddrPort, func() *rdma
 
 // linkTo returns a link that is ready to connect.
 func linkTo(t *testing.T, remote netip.AddrPort, cfg setup.Config) *rdma.Link {
-	e, err := rdmacm.Bind(anyPort(t))
+	e, err := rdmacm.Bind(anyPort(t), &own)
 	require.NoError(t, err)
 	require.NoError(t, e.Resolve(t.Context(), remote))
 	return newLink(t, e, cfg)

@@ -3,6 +3,7 @@ package rdma
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/poller"
@@ -17,6 +18,8 @@ type Link struct {
 	cq    *completionQueue
 	qp    verbs.QP
 	qpNum uint32
+
+	lossTimeout time.Duration // how long the device resends a request
 
 	handler  atomic.Pointer[link.Handler]
 	armed    atomic.Uint32 // the events for which a Notify is owed

@@ -1,17 +1,22 @@
 package rdmacm
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
 const (
-	// A request is sent again after 4.096 µs << ackTimeout, which is 0.54 s, and
-	// retries times. On Soft-RoCE, 7 would mean for ever.
-	ackTimeout = 17
-	retries    = 6
+	// A request is sent again after ackUnit << n, and retries times. On Soft-RoCE,
+	// 7 would mean for ever.
+	ackUnit = 4096 * time.Nanosecond
+	retries = 6
+
+	defaultLossTimeout = 4 * time.Second
 
 	// A sender that finds no receive buffer tries again as often as it takes.
 	rnrForever = 7
@@ -59,11 +64,24 @@ func (e *Endpoint) DetachQP() {
 	e.id.DetachQP()
 }
 
+// ackExponent returns the n for which all the tries take most nearly loss.
+func ackExponent(loss time.Duration) uint8 {
+	n := math.Log2(float64(cmp.Or(loss, defaultLossTimeout)) / float64((retries+1)*ackUnit))
+	return uint8(min(max(math.Round(n), 8), 31))
+}
+
+// SetLossTimeout says, before Connect or Accept, how long the queue pair rides
+// out loss. It returns how long the device will really go on trying.
+func (e *Endpoint) SetLossTimeout(loss time.Duration) time.Duration {
+	e.lossTimeout = loss
+	return (retries + 1) * ackUnit << ackExponent(loss)
+}
+
 func (e *Endpoint) param(data []byte) verbs.ConnParam {
 	attr := &e.device.Load().Attr
 	e.readsServed = uint8(min(int(e.readsServed), attr.MaxReadsServed, maxReads))
 	e.readsSent = uint8(min(int(e.readsSent), attr.MaxReadsSent, maxReads))
-	_ = e.id.SetAckTimeout(ackTimeout) // older kernels and iWARP have their own
+	_ = e.id.SetAckTimeout(ackExponent(e.lossTimeout)) // older kernels and iWARP have their own
 	return verbs.ConnParam{
 		Data:        data,
 		ReadsServed: e.readsServed, ReadsSent: e.readsSent,

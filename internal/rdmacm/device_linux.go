@@ -60,7 +60,7 @@ func acquireDevice(route verbs.Route) (*Device, error) {
 
 // postSentinel does its best. The next endpoint tries again if it fails.
 func (d *Device) postSentinel(addr netip.Addr) {
-	e, err := newEndpoint(verbs.SpaceUDP, nil) // so that it takes no listener's port
+	e, err := newEndpoint(verbs.SpaceUDP, new(setup.Config), nil) // so that it takes no listener's port
 	if err != nil {
 		return
 	}

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -17,20 +18,20 @@ const (
 
 	// maxReads is the most RDMA reads that are outstanding in one direction.
 	maxReads = 16
-
-	// The most that the kernel queues for a listener.
-	listenBacklog = 1024
 )
 
 // Endpoint is an ID of the connection manager: a listener, or one end of a
 // connection. Its owner calls one method at a time.
 type Endpoint struct {
-	id        verbs.ID
-	route     verbs.Route
-	onRequest func(*Request) // for a listener
+	id       verbs.ID
+	route    verbs.Route
+	config   *setup.Config
+	listener *Listener // set if the endpoint listens
 
 	// The RDMA reads that may be outstanding in each direction.
 	readsServed, readsSent uint8
+
+	lossTimeout time.Duration
 
 	device atomic.Pointer[Device] // set once the ID is bound to one
 	owner  atomic.Pointer[Owner]
@@ -41,7 +42,7 @@ type Endpoint struct {
 	over    chan struct{} // closed by the event after which no other matters
 }
 
-func newEndpoint(space verbs.PortSpace, onRequest func(*Request)) (*Endpoint, error) {
+func newEndpoint(space verbs.PortSpace, config *setup.Config, listener *Listener) (*Endpoint, error) {
 	if err := Check(); err != nil {
 		return nil, err
 	}
@@ -51,8 +52,14 @@ func newEndpoint(space verbs.PortSpace, onRequest func(*Request)) (*Endpoint, er
 	if err != nil {
 		return nil, Explain("rdma_create_id", err)
 	}
+	if config.TrafficClass != 0 {
+		if err := id.SetTrafficClass(config.TrafficClass); err != nil {
+			_ = id.Destroy()
+			return nil, Explain("setting the traffic class", err)
+		}
+	}
 	e := adopt(id)
-	e.onRequest = onRequest
+	e.config, e.listener = config, listener
 	return e, nil
 }
 
@@ -86,7 +93,7 @@ func (e *Endpoint) destroy() {
 // deliver runs on the manager's goroutine, and must not block.
 func (e *Endpoint) deliver(event verbs.Event) {
 	switch event.Type {
-	case verbs.AddrResolved, verbs.RouteResolved, verbs.Established:
+	case verbs.AddrResolved, verbs.RouteResolved, verbs.Established, verbs.ConnectResponse:
 		select {
 		case e.events <- event:
 		default:
@@ -99,6 +106,10 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		if d := e.device.Load(); d != nil {
 			d.remove()
 		}
+	case verbs.AddrChange:
+		if e.listener == nil {
+			return // a connection goes on for as long as its path does
+		}
 	case verbs.AddrError, verbs.RouteError, verbs.ConnectError, verbs.Unreachable, verbs.Rejected, verbs.Disconnected:
 	default:
 		return
@@ -109,6 +120,18 @@ func (e *Endpoint) deliver(event verbs.Event) {
 	})
 	if o := e.owner.Load(); o != nil {
 		(*o).Fail(endError(event))
+	}
+	if e.listener != nil {
+		e.listener.changed()
+	}
+}
+
+func (e *Endpoint) ended() bool {
+	select {
+	case <-e.over:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -147,8 +170,13 @@ func (e *Endpoint) attach() error {
 		return err
 	}
 	e.device.Store(d)
+	if d.Attr.IWARP && avoidsIWARP(e.config) {
+		return errIWARP
+	}
 	return nil
 }
+
+func avoidsIWARP(config *setup.Config) bool { return config.NoIWARP || config.Fallback }
 
 func (e *Endpoint) bind(addr netip.AddrPort) error {
 	switch err := e.id.Bind(addr); {
@@ -165,9 +193,9 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 }
 
 // Bind returns an endpoint from which to dial. The address may be a wildcard,
-// and the port is only a preference.
-func Bind(local netip.AddrPort) (*Endpoint, error) {
-	e, err := newEndpoint(verbs.SpaceTCP, nil)
+// and the port is only a preference. A zone must be an interface's index.
+func Bind(local netip.AddrPort, config *setup.Config) (*Endpoint, error) {
+	e, err := newEndpoint(verbs.SpaceTCP, config, nil)
 	if err != nil {
 		return nil, err
 	}

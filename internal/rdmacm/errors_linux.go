@@ -63,6 +63,16 @@ var ErrNoAnswer error = &setup.Unavailable{
 	Err:    syscall.ETIMEDOUT,
 }
 
+var (
+	errAccepted = &setup.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: syscall.ECONNREFUSED}
+
+	errIWARP = &setup.Unavailable{
+		Cause:  `the adapter is iWARP, which "tcp" never uses`,
+		Remedy: `use the "rdma" network at both ends, or switch the card to RoCE`,
+		Err:    syscall.ENODEV,
+	}
+)
+
 func unresolved(err error) error {
 	if errors.Is(err, syscall.ENODEV) {
 		return noAdapter("the route to the peer", err)

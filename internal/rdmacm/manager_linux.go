@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -35,7 +36,7 @@ func Check() error {
 	if manager.open.Load() {
 		return nil
 	}
-	if v := manager.verdict.Load(); v != nil && time.Since(v.at) < verdictLife {
+	if v := manager.verdict.Load(); v != nil && time.Since(v.at).Abs() < verdictLife {
 		return v.err
 	}
 	manager.mu.Lock()
@@ -80,8 +81,8 @@ func serveEvents() {
 		case err != nil:
 			failures++
 			time.Sleep(time.Millisecond)
-		case child != nil && e != nil && e.onRequest != nil:
-			e.onRequest(&Request{Endpoint: child, Data: event.Data})
+		case child != nil && e != nil && e.listener != nil:
+			e.listener.options.Handle(&Request{Endpoint: child, Data: event.Data})
 		case child != nil:
 			go child.Close()
 		case e != nil:
@@ -104,7 +105,11 @@ func nextEvent() (event verbs.Event, e, child *Endpoint, err error) {
 	child = adopt(event.ID)
 	child.route = event.ID.Route()
 	child.readsServed, child.readsSent = event.ReadsServed, event.ReadsSent
-	return event, manager.endpoints[event.Listener], child, nil
+	child.config = new(setup.Config)
+	if e = manager.endpoints[event.Listener]; e != nil {
+		child.config = e.config
+	}
+	return event, e, child, nil
 }
 
 // adopt starts the delivery of id's events. The caller holds manager.mu.

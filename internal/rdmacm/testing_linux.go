@@ -16,7 +16,7 @@ func Leftover() error {
 	manager.mu.Lock()
 	defer manager.mu.Unlock()
 	for _, e := range manager.endpoints {
-		if d := e.device.Load(); e.onRequest == nil && (d == nil || d.sentinel != e) {
+		if d := e.device.Load(); e.listener == nil && (d == nil || d.sentinel != e) {
 			return fmt.Errorf("an endpoint at %v", e.route.Local)
 		}
 	}

@@ -6,9 +6,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Watcher parks a goroutine in Go's netpoller on a descriptor of the libraries.
+// Watcher parks a goroutine in Go's netpoller on a descriptor.
 type Watcher struct {
-	file *os.File // a duplicate, since the library closes its own
+	file *os.File
 	done chan struct{}
 }
 
@@ -18,11 +18,16 @@ func Watch(fd int, ready func()) (*Watcher, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, err
 	}
-	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) // the library closes its own
 	if err != nil {
 		return nil, err
 	}
-	w := &Watcher{file: os.NewFile(uintptr(dup), "rdma"), done: make(chan struct{})}
+	return watchOwn(dup, ready), nil
+}
+
+// watchOwn is Watch for a non-blocking descriptor that Stop is to close.
+func watchOwn(fd int, ready func()) *Watcher {
+	w := &Watcher{file: os.NewFile(uintptr(fd), "rdma"), done: make(chan struct{})}
 	raw, _ := w.file.SyscallConn() // fails only for a nil file
 	go func() {
 		defer close(w.done)
@@ -31,7 +36,7 @@ func Watch(fd int, ready func()) (*Watcher, error) {
 			return false
 		})
 	}()
-	return w, nil
+	return w
 }
 
 // Stop returns once ready has run for the last time.

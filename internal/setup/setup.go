@@ -48,6 +48,18 @@ type Config struct {
 	// negative value none.
 	InlineLimit int
 
+	// LossTimeout is about how long this end of an RDMA link rides out loss before
+	// it ends with ETIMEDOUT. Zero means 4 s.
+	LossTimeout time.Duration
+
+	// TrafficClass is the type of service of RDMA packets. On RoCE and InfiniBand,
+	// that of the end which connects holds for both directions.
+	TrafficClass uint8
+
+	// NoIWARP keeps dials and listeners off iWARP devices, whose connections are
+	// TCP connections that a plain server would take for its own. Fallback implies it.
+	NoIWARP bool
+
 	// Carry, if it is set, makes the connection a link of an anchored stream. The
 	// engine calls it once, and later calls what it returns, on a new goroutine,
 	// whenever the stream should look at the link.

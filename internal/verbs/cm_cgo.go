@@ -77,6 +77,12 @@ func flag(on bool) C.int {
 // SetV6Only says, before Bind, whether an IPv6 wildcard leaves IPv4 out.
 func (id ID) SetV6Only(on bool) error { return errno(C.sdpnet_set_v6only(handle(id), flag(on))) }
 
+// SetTrafficClass gives the ID's packets a type of service, before ResolveRoute
+// or Listen.
+func (id ID) SetTrafficClass(class uint8) error {
+	return errno(C.sdpnet_set_tos(handle(id), C.uint8_t(class)))
+}
+
 // SetAckTimeout makes the QP resend after 4.096 µs times 2 to the exponent.
 func (id ID) SetAckTimeout(exponent uint8) error {
 	return errno(C.sdpnet_set_ack_timeout(handle(id), C.uint8_t(exponent)))
@@ -136,6 +142,7 @@ func (id ID) handshake(accept bool, p ConnParam) error {
 		initiator_depth:     C.uint8_t(p.ReadsSent),
 		retry_count:         C.uint8_t(p.Retries),
 		rnr_retry_count:     C.uint8_t(p.RNRRetries),
+		qp_num:              C.uint32_t(p.QPNum),
 	}
 	return errno(C.sdpnet_connect(handle(id), flag(accept), &param, (*C.uint8_t)(unsafe.SliceData(p.Data))))
 }

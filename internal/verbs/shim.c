@@ -357,6 +357,10 @@ int sdpnet_set_v6only(sdpnet_handle id, int on) {
 	return status(rdma_set_option(P(id), ABI_RDMA_OPTION_ID, ABI_RDMA_OPTION_ID_AFONLY, &on, sizeof on));
 }
 
+int sdpnet_set_tos(sdpnet_handle id, uint8_t tos) {
+	return status(rdma_set_option(P(id), ABI_RDMA_OPTION_ID, ABI_RDMA_OPTION_ID_TOS, &tos, sizeof tos));
+}
+
 int sdpnet_set_ack_timeout(sdpnet_handle id, uint8_t exponent) {
 	return status(rdma_set_option(P(id), ABI_RDMA_OPTION_ID, ABI_RDMA_OPTION_ID_ACK_TIMEOUT, &exponent, sizeof exponent));
 }

@@ -81,6 +81,7 @@ int sdpnet_create_id(sdpnet_handle ch, int space, sdpnet_handle *id);
 int sdpnet_destroy_id(sdpnet_handle id);
 void sdpnet_read_id(sdpnet_handle id, sdpnet_handle *ctx, uint8_t *port, struct abi_rdma_addr *addr);
 int sdpnet_set_v6only(sdpnet_handle id, int on);
+int sdpnet_set_tos(sdpnet_handle id, uint8_t tos);
 int sdpnet_set_ack_timeout(sdpnet_handle id, uint8_t exponent);
 int sdpnet_bind(sdpnet_handle id, struct sockaddr_storage *addr);
 int sdpnet_listen(sdpnet_handle id, int backlog);

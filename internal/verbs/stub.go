@@ -47,6 +47,7 @@ func (EventChannel) CreateID(space PortSpace) (ID, error)                 { retu
 func (ID) Destroy() error                                                 { return ErrNotBuilt }
 func (ID) Route() Route                                                   { return Route{} }
 func (ID) SetV6Only(on bool) error                                        { return ErrNotBuilt }
+func (ID) SetTrafficClass(class uint8) error                              { return ErrNotBuilt }
 func (ID) SetAckTimeout(exponent uint8) error                             { return ErrNotBuilt }
 func (ID) Bind(addr netip.AddrPort) error                                 { return ErrNotBuilt }
 func (ID) Listen(backlog int) error                                       { return ErrNotBuilt }

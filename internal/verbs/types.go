@@ -271,17 +271,19 @@ type EventType int
 
 // The connection manager's events.
 const (
-	AddrResolved   EventType = 0
-	AddrError      EventType = 1
-	RouteResolved  EventType = 2
-	RouteError     EventType = 3
-	ConnectRequest EventType = 4
-	ConnectError   EventType = 6
-	Unreachable    EventType = 7
-	Rejected       EventType = 8
-	Established    EventType = 9
-	Disconnected   EventType = 10
-	DeviceRemoval  EventType = 11
+	AddrResolved    EventType = 0
+	AddrError       EventType = 1
+	RouteResolved   EventType = 2
+	RouteError      EventType = 3
+	ConnectRequest  EventType = 4
+	ConnectResponse EventType = 5 // in place of Established, for an ID with no QP
+	ConnectError    EventType = 6
+	Unreachable     EventType = 7
+	Rejected        EventType = 8
+	Established     EventType = 9
+	Disconnected    EventType = 10
+	DeviceRemoval   EventType = 11
+	AddrChange      EventType = 14
 )
 
 // Event is a copy of an event of the connection manager, already acknowledged.
@@ -301,6 +303,7 @@ type ConnParam struct {
 	Data                   []byte // at most 56 bytes to connect, and 196 to accept
 	ReadsServed, ReadsSent uint8  // responder resources and initiator depth
 	Retries, RNRRetries    uint8
+	QPNum                  uint32 // only for an ID that has no QP
 }
 
 // Route is where an ID is bound and connected, as far as that is known.

@@ -52,13 +52,13 @@ func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
 	cfg := &setup.Config{ZeroCopy: mode}
 	host := netip.MustParseAddr(testenv.Host(t, "rdma"))
 	requests := make(chan *rdmacm.Request, 1)
-	listener, err := rdmacm.Listen(netip.AddrPortFrom(host, 0), false, func(r *rdmacm.Request) { requests <- r })
+	listener, err := rdmacm.Listen(netip.AddrPortFrom(host, 0), rdmacm.ListenOptions{Config: cfg, Handle: func(r *rdmacm.Request) { requests <- r }})
 	require.NoError(t, err)
 	defer listener.Close()
 
-	ep, err := rdmacm.Bind(netip.AddrPortFrom(host, 0))
+	ep, err := rdmacm.Bind(netip.AddrPortFrom(host, 0), cfg)
 	require.NoError(t, err)
-	require.NoError(t, ep.Resolve(t.Context(), listener.Local()))
+	require.NoError(t, ep.Resolve(t.Context(), listener.Addr()))
 	r := &rogue{T: t}
 	r.link, err = rdma.NewLink(ep, cfg)
 	require.NoError(t, err)
