@@ -1,3 +1,5 @@
+//go:build amd64 || arm64
+
 package cpu
 
 // Pause tells the processor that the caller is in a spin loop.
