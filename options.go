@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/meter"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
@@ -144,6 +145,9 @@ func (o *Options) resolve(offered transportSet) (*settings, error) {
 			return nil, fmt.Errorf("SDPNET_TRAFFIC_CLASS is %q: use a number up to 255, such as 104 for DSCP 26", text)
 		}
 		s.TrafficClass = uint8(class)
+	}
+	if err := meter.CheckBudget(); err != nil {
+		return nil, err
 	}
 	s.Fallback = s.allowed.has(TCP)
 	return s, nil

@@ -42,7 +42,11 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Confi
 		if err == nil {
 			var c Conn
 			var port uint16
-			if c.Stream, port, err = openOn(ctx, t.Dialer, patience, cfg); err == nil {
+			c.Stream, port, err = openOn(ctx, t.Dialer, patience, cfg)
+			if t.alone {
+				t.Retire()
+			}
+			if err == nil {
 				c.Local, c.Remote = netip.AddrPortFrom(t.source, port), remote
 				return c, nil
 			}

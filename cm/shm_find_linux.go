@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/poller"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 )
@@ -42,6 +43,7 @@ type trunk struct {
 	*shm.Dialer
 	source     netip.Addr
 	sharedPort bool
+	alone      bool // it is in no table, and its dial must retire it
 	abandoned  bool // err is about the dial that made it, not about the listener
 
 	ready   chan struct{} // closed once the fields above, or err, are set
@@ -62,6 +64,9 @@ var trunks = trunkTable{all: map[trunkKey]*trunk{}, recent: map[destination]*tru
 func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.AddrPort, patience time.Duration) (*trunk, error) {
 	if source.IsUnspecified() {
 		source = netip.Addr{}
+	}
+	if poller.InBubble() {
+		return connectAlone(ctx, source, remote, patience)
 	}
 	netns, known := threadNamespace()
 	dest := destination{netns, source, remote}
@@ -91,6 +96,21 @@ func (tt *trunkTable) find(ctx context.Context, source netip.Addr, remote netip.
 		tt.recent[dest] = t
 	}
 	return t, nil
+}
+
+// connectAlone makes a trunk for one dial in a synctest bubble, whose goroutines,
+// timers and channels must not meet those outside.
+func connectAlone(ctx context.Context, source netip.Addr, remote netip.AddrPort, patience time.Duration) (*trunk, error) {
+	source, owner, err := lookUp(source, remote)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := meet(owner)
+	if err != nil {
+		return nil, err
+	}
+	made, _, err := shm.Connect(ctx, fd, shm.Route{Source: source, Destination: remote.Addr()}, patience)
+	return &trunk{Dialer: made, source: source, alone: true}, err
 }
 
 // share returns the trunk of key, which it makes unless another dial has begun to.

@@ -29,6 +29,9 @@ type shmServer struct {
 	ctx    context.Context // ends with the listener
 	cancel context.CancelFunc
 
+	// accepting keeps a dial from overtaking one that had returned before it began.
+	accepting sync.Mutex
+
 	mu     sync.Mutex
 	trunks map[*shm.Listener]struct{} // nil once closed
 }
@@ -89,6 +92,8 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 	}
 	ours := sdp.NewHello(l, s.cfg)
 	var buf [sdp.HelloLen]byte
+	s.accepting.Lock()
+	defer s.accepting.Unlock()
 	if l.Accept(ours.AppendAck(buf[:0]), remote.Port()) != nil {
 		s.queue.Withdraw()
 		return setup.RefusedMalformed // nobody is listening

@@ -3,6 +3,7 @@ package sdp
 import (
 	"encoding/binary"
 	"slices"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/link"
 )
@@ -90,12 +91,12 @@ func (c *Conn) afterTransfer() {
 	for asked := false; c.ackedBytes() != c.count.BytesSent && !c.stopping(&c.writer); asked = true {
 		if !asked {
 			c.out.pending |= pendingAckRequest
-			c.respond()
+			c.sendDue()
 		}
 		c.out.needCredit = false
 		c.wait(&c.writer, link.Message, c.out.pending == 0)
-		c.drain()
-		c.respond()
+		c.receiveAll()
+		c.sendDue()
 	}
 }
 
@@ -140,9 +141,18 @@ type carrier struct{ c *Conn }
 
 func (k carrier) TryWrite(p []byte) bool {
 	raceRelease()
-	k.c.mu.Lock()
-	sent := k.c.writeShort(p)
-	k.c.mu.Unlock()
+	c := k.c
+	var start time.Time
+	var timed bool
+	c.mu.Lock()
+	if c.out.gather.possible && c.canWriteShort(p) {
+		start, timed = c.beginWrite(len(p))
+	}
+	sent := c.writeShort(p)
+	if sent && timed {
+		c.endWrite(start)
+	}
+	c.mu.Unlock()
 	return sent
 }
 
@@ -150,8 +160,8 @@ func (k carrier) SendNote(n link.Note) bool {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.drain()
-	defer c.settle()
+	c.receiveAll()
+	defer c.armAndSend()
 	if c.ending.gone || c.out.filling || c.win.credits() < controlCredits {
 		return false
 	}
@@ -173,8 +183,8 @@ func (k carrier) NextNote() (n link.Note, ok bool) {
 	c, a := k.c, k.c.anchored
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.drain()
-	c.settle()
+	c.receiveAll()
+	c.armAndSend()
 	if ok = len(a.notes) > 0; ok {
 		n, a.notes = a.notes[0], a.notes[1:]
 	}
@@ -185,8 +195,8 @@ func (k carrier) State() link.CarrierState {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.drain()
-	c.settle()
+	c.receiveAll()
+	c.armAndSend()
 	e := &c.ending
 	return link.CarrierState{
 		Unread:  c.in.unread() || !e.gone && c.zc.offered(),
@@ -210,7 +220,7 @@ func (k carrier) AskForAck() {
 	if !c.ending.gone {
 		c.anchored.acksAwaited = maxAcksAwaited
 		c.out.pending |= pendingAckRequest
-		c.settle()
+		c.armAndSend()
 	}
 }
 
@@ -221,7 +231,7 @@ func (k carrier) Cut(err error) {
 	if _, given := c.link.(released); given {
 		return
 	}
-	if c.drain(); !c.ending.gone {
+	if c.receiveAll(); !c.ending.gone {
 		c.ending.err = err
 		c.stop()
 	}

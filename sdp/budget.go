@@ -4,13 +4,31 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/meter"
 )
 
-// spillBudget limits the spilled bytes of the whole process.
-var spillBudget int64 = 256 << 20
+// Tests replace these.
+var (
+	// spillBudget limits the spilled bytes of the whole process.
+	spillBudget = meter.Budget
 
-func budgetRoom() int64 { return spillBudget - meter.Buffered.Load() }
+	// assuredSlack is what each connection may spill when the budget is used up, so
+	// that stalled connections cannot make a healthy one block.
+	assuredSlack = 64 << 10
+)
+
+func budgetRoom() int64 { return spillBudget() - meter.Buffered.Load() }
+
+// assuredRoom is what is left of the assured slack. Even that ends before spilled
+// bytes take a quarter of the process's memory.
+func (c *Conn) assuredRoom() int64 {
+	room := assuredSlack - c.in.spill.size
+	if room <= 0 || meter.Buffered.Load() >= host.MemoryLimits().Bytes/4 {
+		return 0
+	}
+	return int64(room)
+}
 
 // budgetWaiters are the connections whose peers may be stuck only because other
 // connections have used up the budget. Nothing on their own links would ever
@@ -59,7 +77,7 @@ func pollBudget() {
 	b := &budgetWaiters
 	b.Lock()
 	conns := b.conns
-	if len(conns) > 0 && budgetRoom() <= spillBudget/64 {
+	if len(conns) > 0 && budgetRoom() <= spillBudget()/64 {
 		b.timer.Reset(budgetPoll)
 		b.Unlock()
 		return
@@ -69,7 +87,7 @@ func pollBudget() {
 	for c := range conns {
 		c.mu.Lock()
 		c.in.overBudget = false
-		c.settle()
+		c.armAndSend()
 		c.mu.Unlock()
 	}
 }

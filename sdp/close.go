@@ -3,6 +3,7 @@ package sdp
 import (
 	"errors"
 	"io"
+	"math"
 	"net"
 	"syscall"
 	"time"
@@ -40,7 +41,7 @@ func (c *Conn) linkEnded(err error) {
 	if errors.Is(err, io.EOF) && c.zc.offered() {
 		err = syscall.ECONNRESET // the offer's bytes are lost
 	}
-	if w, ok := c.link.(link.Witness); ok && errors.Is(err, io.EOF) {
+	if w, ok := c.link.(link.ReadTracker); ok && errors.Is(err, io.EOF) {
 		if read, died := w.PeerMark(); died && read < c.count.BytesSent {
 			c.fail(syscall.ECONNRESET) // as TCP does, so that the loss shows
 			return
@@ -81,7 +82,7 @@ func (c *Conn) releaseEarly() {
 	if c.lent > 0 || !c.ending.failed && c.link.Pressure() != link.Urgent {
 		return
 	}
-	c.spillHeld()
+	c.spillHeld(math.MaxInt)
 	c.ending.failed = false
 	go c.takeLink().Close(link.Abandon)
 }
@@ -109,14 +110,14 @@ func (c *Conn) shutdown(shut *bool, w *waiter) error {
 	if e.closed {
 		return net.ErrClosed
 	}
-	c.drain()
+	c.receiveAll()
 	over := e.gone && !e.grace || e.eof && e.writeShut
 	if w == &c.writer && !e.writeShut && !e.gone {
 		c.out.pending |= pendingDisConn
 	}
 	*shut = true
 	c.wake(w)
-	c.settle()
+	c.armAndSend()
 	if over {
 		return syscall.ENOTCONN
 	}
@@ -161,7 +162,7 @@ func (c *Conn) finishClose(reset bool) {
 	c.mu.Lock()
 	c.rmu.Unlock()
 	c.wmu.Unlock()
-	c.drain()
+	c.receiveAll()
 	e, how := &c.ending, link.Graceful
 	switch {
 	case e.gone:
@@ -207,7 +208,7 @@ func (c *Conn) sendLast() {
 
 func (c *Conn) stopTimers() {
 	c.reader.deadline, c.writer.deadline = time.Time{}, time.Time{}
-	for _, t := range [...]*time.Timer{c.reader.timer, c.writer.timer, c.ticker, c.out.corkTimer} {
+	for _, t := range [...]*time.Timer{c.reader.timer, c.writer.timer, c.ticker, c.out.gather.timer} {
 		if t != nil {
 			t.Stop()
 		}

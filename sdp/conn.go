@@ -51,17 +51,18 @@ type Conn struct {
 func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
 	c := &Conn{link: l, win: newWindow(ours.Buffers, theirs.Buffers)}
 	c.sleeper, _ = l.(link.Sleeper)
-	if w, ok := l.(link.Witness); ok {
+	if w, ok := l.(link.ReadTracker); ok {
 		c.in.mark = w.ReadMark()
 	}
-	c.reader.cond.L, c.writer.cond.L = &c.mu, &c.mu
+	_, c.out.gather.possible = l.(link.Remote)
+	c.reader.init(&c.mu)
+	c.writer.init(&c.mu)
 	c.in.limit = defaultReadBuffer
 	c.out.maxPayload = int(min(theirs.RecvSize, maxMessage)) - headerLen
 	c.grow.allowed = ours.caps&theirs.caps&capGrow != 0
 	c.zc = newDirect(l, ours.caps&theirs.caps, cfg)
 	if cfg.Carry != nil {
-		_, remote := l.(link.Remote)
-		c.anchored = &anchoring{remote: remote, changed: cfg.Carry(carrier{c})}
+		c.anchored = &anchoring{remote: c.out.gather.possible, changed: cfg.Carry(carrier{c})}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -74,12 +75,12 @@ func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
 func (c *Conn) Confirm() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.drain()
+	c.receiveAll()
 	if c.ending.gone {
 		return c.ending.cause()
 	}
 	c.out.pending |= pendingUpdate
-	c.settle()
+	c.armAndSend()
 	return nil
 }
 
@@ -97,7 +98,7 @@ func (c *Conn) AwaitConfirm(deadline time.Time) error {
 		if err := c.interrupted(&c.reader); err != nil {
 			return err
 		}
-		c.drain()
+		c.receiveAll()
 		if c.in.confirmed {
 			return nil
 		}
@@ -126,13 +127,12 @@ func (c *Conn) SetKeepAlive(idle time.Duration) error {
 	})
 }
 
-// SetNoDelay(false) coalesces small writes on links where that pays.
+// SetNoDelay(false) gathers all small writes on links where that pays.
 func (c *Conn) SetNoDelay(noDelay bool) error {
 	return c.setOption(func() {
-		_, remote := c.link.(link.Remote)
-		c.out.coalesce = remote && !noDelay
+		c.out.gather.asked = c.out.gather.possible && !noDelay
 		if noDelay {
-			c.uncork()
+			c.stopGathering()
 		}
 	})
 }
@@ -146,7 +146,7 @@ func (c *Conn) SetLinger(seconds int) error {
 func (c *Conn) SetReadBuffer(bytes int) error {
 	return c.setOption(func() {
 		c.in.limit = min(max(bytes, minReadBuffer), maxReadBuffer)
-		c.settle()
+		c.armAndSend()
 	})
 }
 

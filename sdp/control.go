@@ -20,17 +20,17 @@ const (
 	pendingAckRequest
 )
 
-// respond sends the control messages that are due. It is the cheap form of
-// settle, for a caller that has only consumed, received or sent.
-func (c *Conn) respond() {
+// sendDue sends the control messages that are due. It is the cheap form of
+// armAndSend, for a caller that has only consumed, received or sent.
+func (c *Conn) sendDue() {
 	if c.out.pending != 0 || c.win.mayNeedUpdate() || c.grow.promised != 0 || c.ending.gone {
-		c.respondSlow()
+		c.sendDueSlow()
 	}
 }
 
-func (c *Conn) respondSlow() {
+func (c *Conn) sendDueSlow() {
 	if c.ending.gone || c.sendControl() != 0 {
-		c.settle()
+		c.armAndSend()
 	}
 }
 
@@ -39,7 +39,7 @@ func (c *Conn) respondSlow() {
 func (c *Conn) sendControl() link.Want {
 	o := &c.out
 	if c.ending.gone || o.filling {
-		return 0 // whoever is filling will respond
+		return 0 // whoever is filling will send them
 	}
 	if c.grow.promised != 0 && c.link.RecvSize() >= c.grow.promised {
 		o.pending |= pendingGrowAck

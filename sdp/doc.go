@@ -17,8 +17,9 @@
 // # Slack
 //
 // Link buffers are few and are released in order. When the peer is stuck and
-// the application has not read for a millisecond, unread bytes move to the heap
-// and their credit returns. The advertised window shrinks as that store nears
+// the application has not read for a millisecond, unread bytes move to the heap,
+// which is called spilling, and their credit returns. As many as would fill the
+// next Read are spilled at once. The advertised window shrinks as that store nears
 // its limit.
 //
 // # Locking
@@ -26,7 +27,8 @@
 // The calling goroutine does the work. Conn.mu guards all state and every call
 // to the link; it is dropped to wait and to copy large messages, and Conn.lent
 // then keeps the link from being freed. Conn.rmu and Conn.wmu order whole Reads
-// and Writes, and are taken before mu.
+// and Writes, and are taken before mu. An event on the link is handed to a blocked
+// call if there is one, so that whoever reports it need not take mu.
 //
 // # Trust
 //

@@ -200,9 +200,10 @@ func readError(c *Conn) error {
 	return err
 }
 
-// limitSpill sets the budget of the process for one test.
-func limitSpill(t *testing.T, bytes int64) {
-	old := spillBudget
-	spillBudget = bytes
-	t.Cleanup(func() { spillBudget = old })
+// limitSpill sets the budget of the process, and each connection's assured slack,
+// for one test.
+func limitSpill(t *testing.T, budget int64, assured int) {
+	oldBudget, oldAssured := spillBudget, assuredSlack
+	spillBudget, assuredSlack = func() int64 { return budget }, assured
+	t.Cleanup(func() { spillBudget, assuredSlack = oldBudget, oldAssured })
 }

@@ -14,12 +14,16 @@ type inbound struct {
 	spill spillQueue
 	limit int // on spill
 
+	// nextRead is the size of the last Read, which the next will probably have too.
+	// It is zero during a Read.
+	nextRead int
+
 	draining   bool   // the oldest bytes are being copied without the lock
-	abandoned  bool   // the application has stopped reading
+	stalled    bool   // the application has stopped reading
 	overBudget bool   // the connection may be among budgetWaiters
 	readAtTick uint64 // BytesReceived when the ticker was started
 
-	mark *uint64 // see link.Witness
+	mark *uint64 // see link.ReadTracker
 
 	confirming, confirmed bool
 
@@ -34,7 +38,12 @@ func (in *inbound) unread() bool { return in.spill.size > 0 || !in.held.empty() 
 func (c *Conn) Read(p []byte) (int, error) {
 	c.rmu.Lock()
 	c.mu.Lock()
+	c.in.nextRead = 0
 	n, err := c.read(p)
+	if c.in.nextRead = len(p); !c.in.held.empty() && c.in.shortOfNextRead() {
+		c.spillIfBlocked() // a peer that is stuck already will not say so again
+		c.sendDue()
+	}
 	c.mu.Unlock()
 	c.rmu.Unlock()
 	raceAcquire()
@@ -77,7 +86,7 @@ func (c *Conn) read(p []byte) (int, error) {
 			return n, nil
 		}
 		if b = c.peek(); b == nil {
-			c.respond()
+			c.sendDue()
 			return n, nil
 		}
 	}
@@ -117,7 +126,7 @@ func (c *Conn) TryDrain(use func([]byte) int) int {
 	}
 	b := c.peek()
 	if b == nil {
-		c.respond()
+		c.sendDue()
 		return 0
 	}
 	return c.lendUnread(b, use)
@@ -144,7 +153,7 @@ func (c *Conn) awaitData(spin bool) ([]byte, error) {
 		if b := c.peek(); b != nil {
 			return b, nil
 		}
-		c.respond()
+		c.sendDue()
 		switch e := &c.ending; {
 		case c.in.unread():
 			continue
@@ -159,8 +168,8 @@ func (c *Conn) awaitData(spin bool) ([]byte, error) {
 		case e.readShut:
 			return nil, io.EOF
 		}
-		if c.out.corked {
-			c.uncork() // the answer cannot come before the question has left
+		if c.out.gather.active {
+			c.stopGathering() // the answer cannot come before the question has left
 		}
 		c.wait(&c.reader, link.Message, spin)
 	}
@@ -175,11 +184,11 @@ func (c *Conn) peek() []byte {
 		if !c.in.held.empty() {
 			return c.in.held.first().data
 		}
-		if !c.pull() {
+		if !c.receiveOne() {
 			break
 		}
 	}
-	// A failure in pull may have moved what was held.
+	// A failure in receiveOne may have moved what was held.
 	if c.in.spill.size > 0 {
 		return c.in.spill.peek()
 	}
@@ -189,10 +198,10 @@ func (c *Conn) peek() []byte {
 	return nil
 }
 
-// tally counts n bytes as read by the application.
-func (c *Conn) tally(n int) {
+// countRead counts n bytes as read by the application.
+func (c *Conn) countRead(n int) {
 	c.count.BytesReceived += uint64(n)
-	c.in.abandoned = c.in.abandoned && n == 0
+	c.in.stalled = c.in.stalled && n == 0
 	if c.in.mark != nil {
 		*c.in.mark = c.count.BytesReceived
 	}
@@ -200,7 +209,7 @@ func (c *Conn) tally(n int) {
 
 // consume drops n of the bytes that peek returned.
 func (c *Conn) consume(n int) {
-	c.tally(n)
+	c.countRead(n)
 	if c.in.spill.size > 0 {
 		c.in.spill.consume(n)
 		if !c.in.held.empty() {
@@ -211,5 +220,5 @@ func (c *Conn) consume(n int) {
 	} else {
 		c.link.Release(c.in.held.pop())
 	}
-	c.respond()
+	c.sendDue()
 }

@@ -5,12 +5,12 @@ import (
 	"syscall"
 )
 
-// drain takes in the messages that have arrived, and wakes whom they concern.
-func (c *Conn) drain() {
+// receiveAll takes in the messages that have arrived, and wakes whom they concern.
+func (c *Conn) receiveAll() {
 	// Without new credit the peer cannot have sent more than this, and the end
 	// of the link comes after it.
 	for range c.win.full + spareBuffers + 1 {
-		if !c.pull() {
+		if !c.receiveOne() {
 			break
 		}
 	}
@@ -22,16 +22,16 @@ func (c *Conn) drain() {
 	}
 }
 
-// pull takes in one message, and reports whether there may be another.
-func (c *Conn) pull() bool {
+// receiveOne takes in one message, and reports whether there may be another.
+func (c *Conn) receiveOne() bool {
 	if c.ending.gone {
 		return false
 	}
-	return c.pulled(c.link.Next())
+	return c.takeMessage(c.link.Next())
 }
 
-// pulled takes in what Next returned.
-func (c *Conn) pulled(m []byte, err error) bool {
+// takeMessage takes in what Next returned.
+func (c *Conn) takeMessage(m []byte, err error) bool {
 	if m == nil {
 		if err != nil {
 			c.linkEnded(err)

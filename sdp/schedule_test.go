@@ -171,7 +171,7 @@ func randomScene(seed uint64) scene {
 func eachSeed(t *testing.T, n uint64, pick func(uint64) scene, f func(w *world, seed uint64)) {
 	for seed := range seeds(n) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-			limitSpill(t, []int64{spillBudget, 3000, 0}[seed%3])
+			limitSpill(t, []int64{256 << 20, 3000, 0}[seed%3], []int{0, 64 << 10}[seed/3%2])
 			play(t, pick(seed), func(w *world) { f(w, seed) })
 		})
 	}

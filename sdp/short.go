@@ -4,13 +4,19 @@ package sdp
 // cases of Write and Read have short forms. Each does nothing unless it can do
 // all that the general form would.
 
-// writeShort sends p as one message if nothing stands in the way. It needs only
-// mu: a call that holds wmu leaves mu only to wait, to fill an open message,
-// or for zero copy.
+// canWriteShort reports whether p may go as one message, with only mu held. A call
+// that holds wmu leaves mu only to wait, to fill an open message, or for zero copy.
+func (c *Conn) canWriteShort(p []byte) bool {
+	o, e := &c.out, &c.ending
+	fits := len(p) > 0 && len(p) < unlockedCopy && len(p) <= o.maxPayload
+	writable := !e.closed && !e.gone && !e.writeShut && !c.writer.expired
+	alone := !c.writer.waiting && o.open == nil && !c.zc.involved(p)
+	return fits && writable && alone && !o.gather.asked && !o.gather.active && c.win.credits() >= dataCredits
+}
+
+// writeShort sends p as one message if nothing stands in the way.
 func (c *Conn) writeShort(p []byte) bool {
-	o, w, e := &c.out, &c.writer, &c.ending
-	if len(p) == 0 || len(p) >= unlockedCopy || len(p) > o.maxPayload || c.win.credits() < dataCredits ||
-		w.waiting || w.expired || o.open != nil || o.coalesce || c.zc.involved(p) || e.closed || e.gone || e.writeShut {
+	if !c.canWriteShort(p) {
 		return false
 	}
 	n := headerLen + len(p)
@@ -21,7 +27,7 @@ func (c *Conn) writeShort(p []byte) bool {
 	copy(b[headerLen:], p)
 	c.count.BytesSent += uint64(len(p))
 	c.commit(b, midData, n, false)
-	c.respond()
+	c.sendDue()
 	return true
 }
 
@@ -44,7 +50,7 @@ func (c *Conn) readShort(p []byte) (n int) {
 		if m, err = c.link.Next(); len(m) <= headerLen || len(m) > min(headerLen+len(p)-n, unlockedCopy) {
 			break
 		}
-		// A header that accept refuses changes nothing, so pulled will refuse it too.
+		// A header that accept refuses changes nothing, so takeMessage will refuse it too.
 		if h = parseHeader(m); h.mid != midData || int(h.length) != len(m) || c.zc.revoking() || c.win.accept(h) != nil {
 			break
 		}
@@ -54,9 +60,9 @@ func (c *Conn) readShort(p []byte) (n int) {
 	if taken > 0 {
 		c.link.Release(taken)
 		c.count.MessagesReceived += uint64(taken)
-		c.tally(n)
+		c.countRead(n)
 	}
-	c.pulled(m, err)
-	c.respond()
+	c.takeMessage(m, err)
+	c.sendDue()
 	return n
 }

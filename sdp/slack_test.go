@@ -54,7 +54,7 @@ func TestClosedWindowsOnBothSides(t *testing.T) {
 }
 
 func TestUnreadDataDoesNotHoldUpTheOtherDirection(t *testing.T) {
-	limitSpill(t, 0)
+	limitSpill(t, 0, 0)
 	onLinks(t, func(w *world) {
 		n := w.fill(w.a, 0)
 		require.LessOrEqual(w, n, 2*w.ringBytes(w.b))
@@ -65,7 +65,7 @@ func TestUnreadDataDoesNotHoldUpTheOtherDirection(t *testing.T) {
 
 // The peer's ring has credits to spare, and no room for the smallest message.
 func TestFullRingDoesNotHoldUpTheOtherDirection(t *testing.T) {
-	limitSpill(t, 0)
+	limitSpill(t, 0, 0)
 	play(t, scene{link: links["shared"]}, func(w *world) {
 		w.send(w.a, 0, 2*(1024-headerLen))
 		w.together(func() { w.send(w.b, 0, 64<<10) }, func() { w.receive(w.a, 0, 64<<10) })
@@ -73,7 +73,7 @@ func TestFullRingDoesNotHoldUpTheOtherDirection(t *testing.T) {
 }
 
 func TestSlackReturnsWithTheBudget(t *testing.T) {
-	limitSpill(t, 1<<20)
+	limitSpill(t, 1<<20, 0)
 	onLinks(t, func(w *world) {
 		meter.Buffered.Add(1 << 20) // held by other connections
 		w.together(func() { w.send(w.a, 0, 200<<10) }, func() {
@@ -121,5 +121,41 @@ func TestSlowReaderIsNotSpilledFor(t *testing.T) {
 				}
 			}
 		})
+	})
+}
+
+func TestEachConnectionKeepsSomeSlack(t *testing.T) {
+	limitSpill(t, 0, assuredSlack)
+	onLinks(t, func(w *world) {
+		const size, total = 64, 1000 * 64
+		talk := func(c *Conn) func() {
+			return func() {
+				for at := 0; at < total; at += size {
+					w.send(c, at, at+size)
+				}
+				w.receive(c, 0, total)
+			}
+		}
+		w.together(talk(w.a), talk(w.b))
+		require.LessOrEqual(w, w.fill(w.a, total)-total, assuredSlack+3*w.ringBytes(w.b))
+	})
+}
+
+func TestLargeReadsFindTheirWorthReady(t *testing.T) {
+	play(t, scene{link: links["large"]}, func(w *world) {
+		const size, reads = 512 << 10, 8
+		var got []int
+		w.together(func() { w.send(w.a, 0, 3*size+reads*size) }, func() {
+			buf, at := make([]byte, size), 0
+			for range reads {
+				n, _ := w.b.Read(buf)
+				at, got = at+n, append(got, n)
+				time.Sleep(tick / 2)
+			}
+			w.receive(w.b, at, 3*size+reads*size)
+		})
+		for _, n := range got[1:] {
+			require.Equal(w, size, n, "%v", got)
+		}
 	})
 }

@@ -1,6 +1,8 @@
 package sdp
 
 import (
+	"math"
+
 	"github.com/valyala/bytebufferpool"
 
 	"github.com/sdpnet/sdpnet/internal/link"
@@ -100,25 +102,26 @@ func (q *spillQueue) clear() {
 
 // spillRoom is how many more bytes may be spilled as a favour to the peer.
 func (c *Conn) spillRoom() int {
-	return int(max(min(int64(c.in.limit-c.in.spill.size), budgetRoom()), 0))
+	size := c.in.spill.size
+	return int(max(min(int64(c.in.limit-size), max(budgetRoom(), c.assuredRoom())), 0))
 }
 
-// offer is the number of buffers to advertise. Once bytes are spilled, it
-// covers only as many full messages as could be spilled too.
+// offer is the number of buffers to advertise. Once more than the assured slack is
+// spilled, it covers only as many full messages as could be spilled too.
 func (c *Conn) offer() int {
 	n := c.link.Posted() - spareBuffers
-	if c.in.spill.size > 0 {
+	if c.in.spill.size > 0 && c.assuredRoom() == 0 {
 		n = min(n, closedWindow+c.spillRoom()/c.link.RecvSize())
 	}
 	return n
 }
 
-// relieve spills held messages if someone is stuck behind them, or starts the
-// ticker to see whether the application is only slow.
-func (c *Conn) relieve() {
-	left := c.win.peerCredits()
-	if c.in.held.empty() {
-		if left < dataCredits && c.in.spill.size > 0 {
+// spillIfBlocked spills held messages if someone is stuck behind them, or starts
+// the ticker to see whether the application is only slow.
+func (c *Conn) spillIfBlocked() {
+	in, left := &c.in, c.win.peerCredits()
+	if in.held.empty() {
+		if left < dataCredits && in.spill.size > 0 {
 			c.awaitBudget()
 		}
 		return
@@ -127,27 +130,52 @@ func (c *Conn) relieve() {
 	sending := c.writer.want != 0 || c.out.pending != 0
 	starved := left < controlCredits && sending
 	pressure := c.link.Pressure()
+	room := math.MaxInt // for what we or the device need, no limit counts
+	if !starved && pressure != link.Urgent && (!sending || pressure != link.PeerWaiting) {
+		if left >= dataCredits && pressure == link.Relaxed {
+			return
+		}
+		if room = c.spillRoom(); room == 0 && (in.spill.size > 0 || in.stalled) {
+			c.awaitBudget() // or a Read will reopen the window
+			return
+		}
+	}
 	switch {
-	case starved || pressure == link.Urgent:
-	case left >= dataCredits && pressure == link.Relaxed:
-		return
-	case sending && pressure == link.PeerWaiting:
-	case c.spillRoom() == 0 && (c.in.spill.size > 0 || c.in.abandoned):
-		c.awaitBudget() // or a Read will reopen the window
-		return
-	}
-	if c.in.draining || !starved && !c.in.abandoned {
+	case in.draining:
 		c.tickSoon()
-		return
+	case starved || in.stalled:
+		c.spillHeld(room)
+	default:
+		// A program that works between large Reads finds the next one's worth ready.
+		if in.shortOfNextRead() {
+			c.spillHeld(c.spillRoom())
+		}
+		if !in.held.empty() {
+			c.tickSoon()
+		}
 	}
-	c.spillHeld()
 }
 
-func (c *Conn) spillHeld() {
-	for !c.in.held.empty() {
-		c.in.spill.append(c.in.held.first().data)
-		c.link.Release(c.in.held.pop())
+// shortOfNextRead reports whether the unread bytes would not fill the next Read.
+func (in *inbound) shortOfNextRead() bool {
+	missing := in.nextRead - in.spill.size
+	for i := in.held.head; missing > 0 && i < len(in.held.items); i++ {
+		missing -= len(in.held.items[i].data)
 	}
-	c.in.held = heldQueue{}
+	return missing > 0
+}
+
+// spillHeld spills held messages until that has taken room bytes or more.
+func (c *Conn) spillHeld(room int) {
+	held := &c.in.held
+	for room > 0 && !held.empty() {
+		data := held.first().data
+		c.in.spill.append(data)
+		room -= len(data)
+		c.link.Release(held.pop())
+	}
+	if held.empty() && c.in.stalled {
+		*held = heldQueue{}
+	}
 	c.awaitBudget()
 }

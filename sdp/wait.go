@@ -4,6 +4,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/link"
@@ -13,6 +14,7 @@ import (
 // direction's deadline.
 type waiter struct {
 	cond    sync.Cond
+	parking parking   // cond's Locker
 	want    link.Want // nonzero while blocked
 	waiting bool      // inside wait, blocked or not
 	asleep  bool      // blocked in the link's Sleep, not on cond
@@ -21,6 +23,29 @@ type waiter struct {
 	expired  bool
 	deadline time.Time
 	timer    *time.Timer
+}
+
+func (w *waiter) init(mu *sync.Mutex) { w.parking.mu, w.cond.L = mu, &w.parking }
+
+// parking lets a link's event be handed to a parked goroutine without Conn.mu. A
+// Cond calls Unlock once its waiter can be signalled, so that is when to say so.
+type parking struct {
+	mu    *sync.Mutex
+	state atomic.Uint32
+}
+
+// The states of a parking.
+const (
+	notParked = iota
+	parked
+	notified // the waiter owes the connection a takeEvents
+)
+
+func (p *parking) Lock() { p.mu.Lock() }
+
+func (p *parking) Unlock() {
+	p.state.Store(parked)
+	p.mu.Unlock()
 }
 
 // activity changes with every message, and is never zero.
@@ -38,11 +63,11 @@ func (c *Conn) interrupted(w *waiter) error {
 }
 
 // wait blocks until something may have changed. It spins once for each message
-// that moves, unless the link persists.
+// that moves, unless the link wants to spin again.
 func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	l := c.link
 	w.waiting = true
-	if spin && !c.spinning && (w.spunAt != c.activity() || persists(l)) && l.PrepareSpin(want) {
+	if spin && !c.spinning && (w.spunAt != c.activity() || spinsAgain(l)) && l.PrepareSpin(want) {
 		w.spunAt = c.activity()
 		c.spinning = true
 		c.lend()
@@ -52,8 +77,8 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 		if c.zc != nil {
 			// The link leaves one message to us. If that is an offer, the peer is
 			// stuck behind it, even if our caller is about to give up.
-			c.drain()
-			c.respond()
+			c.receiveAll()
+			c.sendDue()
 		}
 	} else {
 		c.block(w, want)
@@ -64,9 +89,9 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	}
 }
 
-func persists(l link.Link) bool {
-	p, ok := l.(link.Persister)
-	return ok && p.Persist()
+func spinsAgain(l link.Link) bool {
+	p, ok := l.(link.LongSpinner)
+	return ok && p.SpinAgain()
 }
 
 func (c *Conn) block(w *waiter, want link.Want) {
@@ -74,7 +99,7 @@ func (c *Conn) block(w *waiter, want link.Want) {
 	if s := c.sleeper; s != nil && w == &c.reader && s.PrepareSleep(want) {
 		w.asleep = true
 		c.lent++
-		c.settle()
+		c.armAndSend()
 		c.mu.Unlock()
 		s.Sleep()
 		c.reclaim()
@@ -82,9 +107,12 @@ func (c *Conn) block(w *waiter, want link.Want) {
 		w.want, w.asleep = 0, false
 		return
 	}
-	c.settle()
+	c.armAndSend()
 	for w.want != 0 {
 		w.cond.Wait()
+		if w.parking.state.Swap(notParked) == notified {
+			c.takeEvents()
+		}
 	}
 }
 
@@ -107,11 +135,27 @@ func (c *Conn) wake(w *waiter) {
 // handler keeps Notify out of Conn's exported methods.
 type handler struct{ c *Conn }
 
+// Notify leaves the work to a blocked call if there is just one, so that a poller
+// neither takes the connection's lock nor parses its messages.
 func (h handler) Notify() {
-	h.c.mu.Lock()
-	h.c.catchUp()
-	h.c.settle()
-	h.c.mu.Unlock()
+	c := h.c
+	w, other := &c.reader, &c.writer
+	if other.parking.state.Load() == parked {
+		w, other = other, w
+	}
+	if other.parking.state.Load() == notParked && w.parking.state.CompareAndSwap(parked, notified) {
+		w.cond.Signal()
+		return
+	}
+	c.mu.Lock()
+	c.takeEvents()
+	c.mu.Unlock()
+}
+
+// takeEvents does all that an event on the link calls for.
+func (c *Conn) takeEvents() {
+	c.receiveAndWake()
+	c.armAndSend()
 }
 
 func (h handler) WhileIdle(f func()) {
@@ -122,9 +166,9 @@ func (h handler) WhileIdle(f func()) {
 	}
 }
 
-// catchUp takes in what the link has, for whoever is blocked.
-func (c *Conn) catchUp() {
-	c.drain()
+// receiveAndWake takes in what the link has, for whoever is blocked.
+func (c *Conn) receiveAndWake() {
+	c.receiveAll()
 	if c.zc != nil {
 		c.wakeTransfers()
 	}
@@ -135,16 +179,16 @@ func (c *Conn) catchUp() {
 	}
 }
 
-// settle leaves the connection fit to be left alone: what can be sent is sent,
+// armAndSend leaves the connection fit to be left alone: what can be sent is sent,
 // who can go on is woken, and for everything else a Notify or a tick will come.
-func (c *Conn) settle() {
+func (c *Conn) armAndSend() {
 	// A peer that sends control messages without pause must not keep us here.
 	for range 4 {
 		if c.ending.gone {
 			c.releaseEarly()
 			return
 		}
-		c.relieve()
+		c.spillIfBlocked()
 		want := c.sendControl()
 		if want|c.writer.want != 0 && c.nudgedAt != c.activity() {
 			c.nudgedAt = c.activity()
@@ -160,7 +204,7 @@ func (c *Conn) settle() {
 		if want == 0 || c.link.Arm(want) {
 			return
 		}
-		c.catchUp()
+		c.receiveAndWake()
 	}
 	c.tickSoon()
 }
@@ -186,7 +230,6 @@ func (c *Conn) onTick() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ticking = false
-	c.in.abandoned = c.in.readAtTick == c.count.BytesReceived
-	c.catchUp()
-	c.settle()
+	c.in.stalled = c.in.readAtTick == c.count.BytesReceived
+	c.takeEvents()
 }

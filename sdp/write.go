@@ -20,18 +20,11 @@ type outbound struct {
 	used    int
 	filling bool // open is being filled without the lock
 
-	coalesce  bool // SetNoDelay(false)
-	corked    bool // something was sent a moment ago, so small writes gather
-	corkTimer *time.Timer
+	gather gathering
 }
 
-const (
-	// corkDelay is the longest that a coalesced write waits.
-	corkDelay = 500 * time.Microsecond
-
-	// graceBytes is how much the first Write to a closed peer can take.
-	graceBytes = 64 << 10
-)
+// graceBytes is how much the first Write to a closed peer can take.
+const graceBytes = 64 << 10
 
 // errGrace stands for TCP's first write to a peer that has closed: it succeeds,
 // and provokes the reset that fails the next one.
@@ -41,7 +34,15 @@ var errGrace = errors.New("sdp: write to a closed peer")
 func (c *Conn) Write(p []byte) (int, error) {
 	raceRelease()
 	c.mu.Lock()
+	var start time.Time
+	var timed bool
+	if c.out.gather.possible {
+		start, timed = c.beginWrite(len(p))
+	}
 	if c.writeShort(p) {
+		if timed {
+			c.endWrite(start)
+		}
 		c.mu.Unlock()
 		return len(p), nil
 	}
@@ -53,6 +54,8 @@ func (c *Conn) Write(p []byte) (int, error) {
 	n, err := c.write(p, len(p))
 	if err != nil {
 		n, err = c.writeFailed(n, len(p), err)
+	} else if timed {
+		c.endWrite(start)
 	}
 	c.mu.Unlock()
 	c.wmu.Unlock()
@@ -114,8 +117,8 @@ func (c *Conn) Fill(limit int, fill func([]byte) int) (int, error) {
 // write sends p, which starts the remaining bytes that the call has to send.
 func (c *Conn) write(p []byte, remaining int) (n int, err error) {
 	if len(p) == 0 {
-		c.drain()
-		c.respond()
+		c.receiveAll()
+		c.sendDue()
 		if c.ending.grace {
 			return 0, c.interrupted(&c.writer)
 		}
@@ -149,7 +152,7 @@ func (c *Conn) write(p []byte, remaining int) (n int, err error) {
 func (c *Conn) writeFailed(n, total int, err error) (int, error) {
 	c.sendOpen(false)
 	c.link.Flush()
-	c.respond()
+	c.sendDue()
 	if !errors.Is(err, errGrace) {
 		return n, err
 	}
@@ -194,7 +197,7 @@ func (c *Conn) awaitRoom(n int) ([]byte, error) {
 		want := link.Message
 		if o.needCredit = c.win.credits() < dataCredits; !o.needCredit {
 			size := min(n, o.maxPayload)
-			if o.corked {
+			if o.gather.active {
 				size = o.maxPayload
 			}
 			if b := c.link.Reserve(headerLen + size); b != nil {
@@ -205,8 +208,8 @@ func (c *Conn) awaitRoom(n int) ([]byte, error) {
 			c.nudgedAt = 0 // a Release that made too little room has ended the last Nudge
 		}
 		if fresh = !fresh; fresh {
-			c.drain()
-			c.respond()
+			c.receiveAll()
+			c.sendDue()
 			continue
 		}
 		if !stalled {
@@ -225,17 +228,17 @@ func (c *Conn) filled(n, remaining int) {
 	o.used += n
 	c.count.BytesSent += uint64(n)
 	full := o.used == len(o.open)
-	if full || remaining == 0 && !o.corked || o.used == headerLen {
+	if full || remaining == 0 && !o.gather.active || o.used == headerLen {
 		c.sendOpen(remaining > 0)
 	}
-	if remaining == 0 && o.coalesce {
+	if remaining == 0 && o.gather.asked {
 		c.link.Flush()
-		c.cork()
+		c.startGathering()
 	}
 	if full && remaining > 0 && c.grow.allowed {
 		c.wantLarger(remaining + n)
 	}
-	c.respond()
+	c.sendDue()
 }
 
 // sendOpen sends the open message, if there is one with payload.
@@ -257,34 +260,5 @@ func (c *Conn) commit(b []byte, id mid, n int, more bool) {
 	c.link.Commit(n, more)
 	if c.anchored != nil {
 		c.noteSent(id)
-	}
-}
-
-// cork makes small writes gather until the timer fires.
-func (c *Conn) cork() {
-	o := &c.out
-	if o.corked {
-		return
-	}
-	o.corked = true
-	if o.corkTimer == nil {
-		o.corkTimer = time.AfterFunc(corkDelay, c.onCorkTimer)
-	} else {
-		o.corkTimer.Reset(corkDelay)
-	}
-}
-
-func (c *Conn) uncork() {
-	c.out.corked = false
-	c.sendOpen(false)
-}
-
-func (c *Conn) onCorkTimer() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	busy := c.out.open != nil
-	c.uncork()
-	if busy && c.out.coalesce && !c.ending.closed {
-		c.cork()
 	}
 }

@@ -141,7 +141,7 @@ func (c *Conn) endTransfer(w *waiter) {
 		close(z.idle)
 		z.idle = nil
 	}
-	c.respond()
+	c.sendDue()
 }
 
 // awaitTransfer blocks until something may have changed. A call that should stop

@@ -173,7 +173,7 @@ func (c *Conn) sendDirect() link.Want {
 		}
 		next := z.due & -z.due
 		z.due &^= next
-		c.sendDue(next, b)
+		c.sendDirectMessage(next, b)
 	}
 	c.out.pending &^= pendingDirect
 	if c.ending.closed {
@@ -182,7 +182,7 @@ func (c *Conn) sendDirect() link.Want {
 	return 0
 }
 
-func (c *Conn) sendDue(d due, b []byte) {
+func (c *Conn) sendDirectMessage(d due, b []byte) {
 	z, body := c.zc, b[headerLen:]
 	var (
 		id     mid

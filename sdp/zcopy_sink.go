@@ -59,13 +59,13 @@ func (c *Conn) take(p []byte) (n int) {
 	}
 	c.count.BytesReceived += uint64(n)
 	c.count.BytesNotCopied += uint64(n)
-	c.in.abandoned = false
+	c.in.stalled = false
 	c.endTransfer(w)
 
 	// By now this may be the peer's next offer.
 	if in.open && in.cancelled {
 		c.decline()
-		c.respond()
+		c.sendDue()
 	} else if in.open {
 		c.awaitReader()
 	}
@@ -89,7 +89,7 @@ func (c *Conn) pullOffer(size int) (n int) {
 		in.pulled += n
 		in.open = in.rest.Len > 0
 		c.owe(dueRdmaRdCompl)
-		c.respond()
+		c.sendDue()
 	}
 	return n
 }
@@ -103,7 +103,7 @@ func (c *Conn) awaitPush(int) int {
 	}
 	in.window, in.landed = span, 0
 	c.owe(dueSinkAvail)
-	c.respond()
+	c.sendDue()
 	for recalled := false; in.window.Len > 0 && !c.ending.gone; {
 		switch {
 		case recalled || !c.stopping(w):
@@ -157,7 +157,7 @@ func (c *Conn) onOfferIgnored() {
 	c.rmu.Unlock()
 	in.ignored, in.ignoredAt = true, c.count.BytesReceived
 	c.decline()
-	c.settle()
+	c.armAndSend()
 }
 
 func (c *Conn) receiveSrcAvail(span link.Span, inline []byte) error {

@@ -166,7 +166,7 @@ func (c *Conn) push() {
 	} else {
 		c.owe(dueSinkCancelAck)
 	}
-	c.respond()
+	c.sendDue()
 }
 
 // advance counts n more bytes as the peer's.

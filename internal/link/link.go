@@ -150,15 +150,15 @@ type Sleeper interface {
 	Wake()
 }
 
-// Persister is a link that may want to spin more than once for a message.
-type Persister interface {
-	// Persist reports whether to prepare another Spin, though no message has moved
+// LongSpinner is a link that may want to spin more than once for a message.
+type LongSpinner interface {
+	// SpinAgain reports whether to prepare another Spin, though no message has moved
 	// since the last. It says so a bounded number of times.
-	Persist() bool
+	SpinAgain() bool
 }
 
-// Witness is a link that can tell how much a peer had read when it died.
-type Witness interface {
+// ReadTracker is a link that can tell how much a peer had read when it died.
+type ReadTracker interface {
 	// ReadMark is where the engine keeps its count of bytes read, until Close.
 	ReadMark() *uint64
 

@@ -9,10 +9,14 @@ import (
 )
 
 const (
-	// linger is how long the poller stays on a source after its last event. It
-	// outlasts a wake-up, or two sleeping ends would never catch each other awake,
-	// and a gRPC call's way through both programs.
-	linger = 200 * time.Microsecond
+	// pollStake is a poller's stake. It outlasts a wake-up, or two sleeping ends
+	// would never catch each other awake, and a gRPC call's way through both programs.
+	pollStake = 200 * time.Microsecond
+
+	// answerWorth is what catching the answer of a lone conversation is worth. Both
+	// programs stand still until it has come, and a sleep would cost each of them
+	// the waking of several threads.
+	answerWorth = 150 * time.Microsecond
 
 	// pollerYield is how long an idle poller waits before it tries a yield.
 	pollerYield = 30 * time.Microsecond
@@ -20,207 +24,157 @@ const (
 	// goschedEvery is how long an idle poller keeps other goroutines waiting.
 	goschedEvery = 10 * time.Microsecond
 
-	// Wake-ups closer together than hotGap suggest that lingering would pay.
-	hotGap = 400 * time.Microsecond
+	// A Gosched that takes longer than lostTurn stood behind a goroutine that only
+	// computes. A sleeping source would have been served sooner.
+	lostTurn = 5 * time.Millisecond
+
+	// procsPerPoller is how many processors one poller can keep supplied.
+	procsPerPoller = 4
+
+	// MaxCount is the most that Count returns.
+	MaxCount = 16
 )
 
-// Source is something with a doorbell that can also be polled.
-type Source interface {
-	// Poll dispatches what is ready, and reports whether there was any.
-	Poll() bool
-	// Sleep arms the doorbell and looks again. It returns false if work has
-	// arrived meanwhile.
-	Sleep() bool
-}
+// poller is a goroutine that watches sources, and what it keeps between its runs.
+type poller struct {
+	warm atomic.Bool // it is running, or has a stake to start with
+	_    [64]byte
 
-// Entry is a Source's place in the poller. It never runs two of the source's
-// methods at once.
-type Entry struct {
-	src Source
-
-	mu     sync.Mutex // held around the source's methods
-	closed bool
-	active atomic.Bool // the poller has it, or is about to; set under mu
-
-	lastHit time.Duration // the poller's own
-}
-
-var shared struct {
 	lastWake atomic.Int64 // when a doorbell last woke anyone
-	warm     atomic.Bool  // lingering is thought to pay
 
 	mu      sync.Mutex
 	joining []*Entry
 	joined  atomic.Bool // joining is not empty
-	running atomic.Bool // set under mu
-	tries   backoff     // of becoming warm
+	running bool
 
-	// The poller's own, kept from one run to the next.
+	// The goroutine's own while it is running, and otherwise under mu.
+	account account
 	entries []*Entry
-	core    yielder
+	lastHit *Entry
+	yielder yielder
+	_       [64]byte
 }
 
-// NewEntry returns an entry for s, whose doorbell the caller has armed.
-func NewEntry(s Source) *Entry {
-	netTurn.retain()
+var (
+	pollers        [MaxCount]poller
+	runningPollers atomic.Int32
+)
+
+// Count returns how many pollers the process may run now.
+func Count() int {
 	refreshProcs()
-	return &Entry{src: s}
+	return min(max(int(procs.Load())/procsPerPoller, 1), MaxCount)
 }
 
-// Close ends the polling of the source. It must not be called from Poll.
-func (e *Entry) Close() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if !e.closed {
-		e.closed = true
-		netTurn.release()
-	}
-}
-
-// Warm reports whether the poller is running, or would start if expected.
-func Warm() bool { return shared.warm.Load() }
-
-// Woken records that a doorbell woke a goroutine.
-func Woken() {
+// woken makes the poller warm if it could have caught this wake-up after the last.
+func (p *poller) woken() {
 	t := now()
-	watchedAt.Store(0)
-	if t-time.Duration(shared.lastWake.Swap(int64(t))) >= hotGap || Warm() || crowd.at(t) {
+	noteUnwatched()
+	if t < 0 || t-time.Duration(p.lastWake.Swap(int64(t))) >= 2*pollStake || p.warm.Load() {
 		return
 	}
-	shared.mu.Lock()
-	defer shared.mu.Unlock()
-	if shared.tries.allow() {
-		shared.warm.Store(true)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.running && p.account.open(pollStake) {
+		p.warm.Store(true)
 	}
 }
 
-// Rung serves a ring of the source's doorbell.
-func (e *Entry) Rung() {
-	Woken()
-	for !e.serve() {
-		runtime.Gosched()
+// add reports whether the poller will watch e, and starts it if need be.
+func (p *poller) add(e *Entry) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.running {
+		if !p.warm.Load() || InBubble() {
+			return false
+		}
+		p.running = true
+		runningPollers.Add(1)
+		go p.run(now())
 	}
-}
-
-// serve polls once, and reports whether the source will be served again.
-func (e *Entry) serve() bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
-		return true
-	}
-	// Of the goroutines woken here, the last runs first. That must not be the poller.
-	joined := e.join()
-	e.src.Poll()
-	return joined || e.src.Sleep()
-}
-
-// Expect says that something is due from the source. It reports whether the
-// poller is watching it. The source's Poll may be waiting for a lock that the
-// caller holds, so Expect does not wait for Poll.
-func (e *Entry) Expect() bool {
-	if e.active.Load() {
-		return true
-	}
-	if !Warm() || !e.mu.TryLock() {
-		return false
-	}
-	defer e.mu.Unlock()
-	return !e.closed && e.join()
-}
-
-// join hands e to the poller, if that is worth while.
-func (e *Entry) join() bool {
-	if e.active.Load() {
-		return true
-	}
-	if !Warm() {
-		return false
-	}
-	shared.mu.Lock()
-	defer shared.mu.Unlock()
-	if !shared.running.Swap(true) {
-		go run()
-	}
-	e.active.Store(true)
-	shared.joining = append(shared.joining, e)
-	shared.joined.Store(true)
+	p.joining = append(p.joining, e)
+	p.joined.Store(true)
 	return true
 }
 
-// poll polls e, and lets go of it once it has been quiet for patience.
-func (e *Entry) poll(t, patience time.Duration) (hit, keep bool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
-		return false, false
-	}
-	if hit = e.src.Poll(); hit {
-		e.lastHit = 0 // the clock is read after the woken goroutines have run
-	} else if e.lastHit == 0 {
-		e.lastHit = t
-	}
-	if patience > 0 && (hit || t-e.lastHit < patience) || !e.src.Sleep() {
-		return hit, true
-	}
-	e.active.Store(false)
-	return hit, false
-}
-
-// run is the poller. It ends when no source is left.
-func run() {
-	s := &shared
-	t := now()
-	idleFrom, ceded := t, t
-	for hits := 0; ; t = now() {
-		if (len(s.entries) == 0 || s.joined.Load()) && !admit(hits) {
-			return
+// run polls until no source is left. It was started at the given time.
+func (p *poller) run(started time.Duration) {
+	t := p.resumed(started)
+	idleSince, ceded := t, t
+	for p.admit() {
+		saved := p.pollAll(t)
+		p.yielder.looked(saved > 0)
+		before := t
+		t = now()
+		if saved == 0 && len(p.entries) > 0 && p.yielder.yieldToPeer(t, t-idleSince >= pollerYield) {
+			t = p.yielder.last
 		}
-		patience, busy := linger, false
-		if crowd.at(t) {
-			patience = 0
+		cede := len(p.entries) > 0 && (saved > 0 || t-ceded >= goschedEvery)
+		if cede {
+			t = p.yielder.yieldIfDue(t)
 		}
-		s.entries = slices.DeleteFunc(s.entries, func(e *Entry) bool {
-			hit, keep := e.poll(t, patience)
-			busy = busy || hit
-			return !keep
-		})
-		if s.core.looked(busy); busy {
-			hits++
-		} else if len(s.entries) > 0 {
-			s.core.offer(t, t-idleFrom >= pollerYield)
-		}
-		if len(s.entries) > 0 && (busy || t-ceded >= goschedEvery) {
-			s.core.breathe(t)
+		p.book(saved, t-before-p.yielder.takeLent())
+		if cede {
 			if !netTurn.takeIfDue(t, pollerTurn) {
 				runtime.Gosched()
 			}
-			if ceded = now(); busy {
-				idleFrom = ceded
+			t = p.resumed(t)
+			if ceded = t; saved > 0 {
+				idleSince = t
 			}
 		}
 	}
 }
 
-// admit adds the entries that are joining. If there are none at all, it reports
-// that the poller has ended, after that many hits.
-func admit(hits int) bool {
-	s := &shared
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, e := range s.joining {
-		e.lastHit = 0
+// resumed returns the time, for a poller that has been runnable since the given one.
+func (p *poller) resumed(since time.Duration) time.Duration {
+	t := now()
+	if t-since >= lostTurn {
+		p.book(0, t-since)
 	}
-	s.entries = append(s.entries, s.joining...)
-	clear(s.joining)
-	s.joining = s.joining[:0]
-	s.joined.Store(false)
-	if len(s.entries) > 0 {
+	return t
+}
+
+// book enters a wait in the account, unless that is closed and the poller is leaving.
+func (p *poller) book(saved, spent time.Duration) {
+	if p.account.balance == 0 {
+		return
+	}
+	if p.account.book(saved, spent); p.account.balance == 0 {
+		p.warm.Store(false)
+	}
+}
+
+func (p *poller) pollAll(t time.Duration) (total time.Duration) {
+	patience := p.account.limit(pollStake)
+	p.entries = slices.DeleteFunc(p.entries, func(e *Entry) bool {
+		saved, keep := e.poll(t, patience)
+		total += saved
+		return !keep
+	})
+	return total
+}
+
+// admit adds the entries that are joining, and reports whether the poller has any.
+// If not, it has ended.
+func (p *poller) admit() bool {
+	if len(p.entries) > 0 && !p.joined.Load() {
 		return true
 	}
-	s.core.spent = false
-	s.tries.record(hits > 1)
-	s.warm.Store(false)
-	s.running.Store(false)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, e := range p.joining {
+		e.idleSince = 0
+	}
+	p.entries = append(p.entries, p.joining...)
+	clear(p.joining)
+	p.joining = p.joining[:0]
+	p.joined.Store(false)
+	if len(p.entries) > 0 {
+		return true
+	}
+	p.yielder.lastResort, p.lastHit, p.running = false, nil, false
+	p.warm.Store(false)
+	runningPollers.Add(-1)
 	return false
 }

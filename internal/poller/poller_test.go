@@ -2,9 +2,11 @@ package poller
 
 import (
 	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -75,7 +77,7 @@ func TestNoEventIsLostAndThePollerStops(t *testing.T) {
 		posters.Go(func() {
 			for n := range 3000 {
 				if n%(5+20*i) == 0 {
-					time.Sleep(linger) // around the moment when the poller lets go
+					time.Sleep(pollStake) // around the moment when the poller lets go
 				}
 				m.post()
 				if n%2 == 0 {
@@ -92,74 +94,160 @@ func TestNoEventIsLostAndThePollerStops(t *testing.T) {
 	}
 	posters.Wait()
 	testenv.Eventually(t, func() error {
-		if shared.running.Load() {
+		if runningPollers.Load() > 0 {
 			return errors.New("the poller is still running")
 		}
 		return nil
 	})
 }
 
-func TestSpinsThatMissEndAndBecomeRare(t *testing.T) {
+func setProcs(t *testing.T, n int) {
+	old := runtime.GOMAXPROCS(n)
 	refreshProcs()
+	t.Cleanup(func() {
+		runtime.GOMAXPROCS(old)
+		refreshProcs()
+	})
+}
+
+func never() bool { return false }
+
+func TestSpinsThatMissEndAndBecomeRare(t *testing.T) {
+	setProcs(t, 2)
 	var s Spinner
+	defer s.End()
 	spins := 0
 	for range 5000 {
-		crowd.until.Store(0)
 		if s.Begin() {
 			spins++
-			require.False(t, s.Spin(func() bool { return false }))
+			require.False(t, s.Spin(never))
 		}
 	}
 	require.NotZero(t, spins)
 	require.Less(t, spins, 50)
-	require.Zero(t, spinners.Load())
+	require.False(t, seats[0].taken.Load())
 }
 
-func TestEarnedSpinningIsBounded(t *testing.T) {
-	defer refreshProcs()
-	spinsAfter := func(processors int32, messages uint32) (spins int) {
-		var s Spinner
-		s.Earn(messages)
+func TestOneWaitIsBounded(t *testing.T) {
+	spinsWith := func(processors int, balance time.Duration) (spins int) {
+		setProcs(t, processors)
+		s := Spinner{account: account{balance: balance}}
+		defer s.End()
 		for again := true; again; again = s.Again() {
-			crowd.until.Store(0)
 			require.True(t, s.Begin())
-			require.False(t, s.Spin(func() bool {
-				procs.Store(processors)
-				return false
-			}))
+			require.False(t, s.Spin(never))
 			spins++
 		}
-		s.End()
 		return spins
 	}
-	require.Equal(t, 1, spinsAfter(2, 0))
-	require.Equal(t, 1+5, spinsAfter(2, 100))
-	require.Equal(t, 1+int(maxEarned/spinLimit), spinsAfter(2, 1<<31))
-	require.Equal(t, 1, spinsAfter(1, 1<<31))
+	require.Equal(t, 1, spinsWith(2, 0))
+	require.LessOrEqual(t, spinsWith(2, maxBalance), 1+int(maxBalance/8/spinStake))
+	require.Equal(t, 1, spinsWith(1, maxBalance))
 }
 
-func TestLongWaitsAreACrowd(t *testing.T) {
-	const wait = 50 * time.Millisecond
-	var c crowding
-	for i := range time.Duration(3) {
-		c.noteLost(time.Second+i*wait, wait)
+// awakeTime plays waits that each last gap, and returns the time awake for each.
+func awakeTime(a *account, gap time.Duration) time.Duration {
+	const waits = 100_000
+	var total time.Duration
+	for range waits {
+		if !a.open(spinStake) {
+			continue
+		}
+		saved, spent := sleepCost, gap
+		if limit := a.limit(spinStake); gap > limit {
+			saved, spent = 0, limit
+		}
+		a.book(saved, spent)
+		total += spent
 	}
-	require.True(t, c.at(time.Second+2*wait))
+	return total / waits
 }
 
-func TestOnlySteadyLossIsACrowd(t *testing.T) {
-	const slice = 3 * time.Millisecond
-	var c crowding
-	clock := time.Second
-	for range 100 {
-		clock += 10 * slice
-		c.noteLost(clock, slice)
-		require.False(t, c.at(clock))
+func TestStayingAwakeMustPay(t *testing.T) {
+	var a account
+	for _, gap := range []time.Duration{sleepCost / 2, 2 * sleepCost, sleepCost - 1000, time.Second, 1000} {
+		if awake := awakeTime(&a, gap); gap < sleepCost {
+			require.InEpsilon(t, gap, awake, 0.01, "waits of %v should all stay awake", gap)
+		} else {
+			require.Less(t, awake, sleepCost/20, "waits of %v should hardly ever stay awake", gap)
+		}
 	}
-	for range 100 {
-		clock = max(clock, time.Duration(c.until.Load())) + slice
-		c.noteLost(clock, slice)
+}
+
+func TestOnlyRepeatedOverdraftsBringLongPauses(t *testing.T) {
+	var a account
+	var pauses []int32
+	for range 6 {
+		for !a.open(spinStake) {
+		}
+		a.book(0, 3*time.Millisecond)
+		pauses = append(pauses, a.pause)
 	}
-	require.True(t, c.at(clock+maxCrowdedPause-1))
-	require.False(t, c.at(clock+maxCrowdedPause))
+	require.Equal(t, []int32{46, 187, 751, 3007, maxPause, maxPause}, pauses)
+}
+
+// With as many busy links as seats, each finds a seat of its own and keeps it, so
+// that no spin writes a word which another link uses.
+func TestLinksSettleOnSeatsOfTheirOwn(t *testing.T) {
+	setProcs(t, 64)
+	runningPollers.Add(1)
+	defer runningPollers.Add(-1)
+	links := make([]Spinner, 16)
+	round := func() (spun int) {
+		for i := range links {
+			if links[i].Begin() {
+				links[i].Spin(func() bool { return true })
+				links[i].account = account{}
+				spun++
+			}
+		}
+		return spun
+	}
+	round()
+	for i := range links {
+		links[i].End()
+		links[i].place = 0
+	}
+	for range 1000 {
+		round()
+	}
+	places := map[uint32]bool{}
+	for i := range links {
+		places[links[i].place] = true
+	}
+	require.Len(t, places, len(links))
+	require.Equal(t, len(links), round())
+	for i := range links {
+		links[i].End()
+	}
+}
+
+func TestPollersGrowWithTheProcessors(t *testing.T) {
+	for processors, want := range map[int]int{1: 1, 4: 1, 16: 4, 128: MaxCount} {
+		setProcs(t, processors)
+		used := map[*poller]bool{}
+		for range MaxCount {
+			e := NewEntry(&mailbox{})
+			used[e.poller] = true
+			e.Close()
+		}
+		require.Len(t, used, want)
+	}
+}
+
+func TestNothingStaysAwakeInABubble(t *testing.T) {
+	require.False(t, InBubble())
+	synctest.Test(t, func(t *testing.T) {
+		var s Spinner
+		defer s.End()
+		require.True(t, s.Begin())
+		require.False(t, s.Spin(never))
+
+		e := NewEntry(&mailbox{})
+		defer e.Close()
+		for range 10 {
+			e.Rung()
+		}
+		require.False(t, e.Expect())
+	})
 }

@@ -7,7 +7,8 @@ import (
 
 const (
 	// remoteSpinLimit bounds one spin for another host: a round trip, and the time
-	// that a quick server takes.
+	// that a quick server takes. It is also what a spin that succeeds is worth, as a
+	// sleep costs an interrupt as well as a wake-up.
 	remoteSpinLimit = 50 * time.Microsecond
 
 	// remoteYieldEvery is how often a long spin offers its processor, which a
@@ -23,7 +24,7 @@ const (
 )
 
 // RemoteSpinner is a Spinner for a link whose peer is on another host. It draws
-// on the same budget. The zero value is ready.
+// on the same seats. The zero value is ready.
 type RemoteSpinner struct {
 	s     Spinner
 	ceded time.Duration
@@ -36,7 +37,11 @@ func (r *RemoteSpinner) Begin() bool { return r.s.Begin() }
 // limits weigh waiting against the cost of a wake-up, so they are multiplied by
 // slowness: how many times slower than usual this machine is.
 func (r *RemoteSpinner) Spin(slowness time.Duration, ready func() bool) bool {
+	defer seats[r.s.place].leave()
 	start := now()
+	if start < 0 {
+		return false
+	}
 	if procs.Load() == 1 {
 		netTurn.takeIfDue(start, 0)
 	} else if start-r.ceded >= min(slowness*remoteCedeEvery, slowestCede) {
@@ -44,23 +49,25 @@ func (r *RemoteSpinner) Spin(slowness time.Duration, ready func() bool) bool {
 		start = now()
 		r.ceded = start
 	}
-	hit := spinRemote(start, slowness, ready)
-	spinners.Add(-1)
-	r.s.tries.record(hit)
+	hit, took := spinRemote(start, slowness, ready)
+	var saved time.Duration
+	if hit {
+		saved = remoteSpinLimit
+	}
+	r.s.account.book(saved, took/slowness)
 	return hit
 }
 
-func spinRemote(start, slowness time.Duration, ready func() bool) bool {
+func spinRemote(start, slowness time.Duration, ready func() bool) (hit bool, took time.Duration) {
 	const looks = 16 // each is a cgo call, so there is no need to pause
-	for yielded := start; ; {
+	for t, yielded := start, start; ; {
 		for range looks {
 			if ready() {
-				return true
+				return true, t - start
 			}
 		}
-		t := now()
-		if t-start >= slowness*remoteSpinLimit {
-			return false
+		if t = now(); t-start >= slowness*remoteSpinLimit {
+			return false, t - start
 		}
 		if t-yielded >= slowness*remoteYieldEvery {
 			yieldThread()

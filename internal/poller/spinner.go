@@ -1,7 +1,7 @@
 package poller
 
 import (
-	"sync"
+	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
@@ -9,90 +9,79 @@ import (
 )
 
 const (
-	// spinLimit bounds one spin.
-	spinLimit = 20 * time.Microsecond
-
-	// A message that was waited for by spinning earns this much further spinning,
-	// which is a fraction of what it would have cost through the kernel. A busy
-	// link thus rides out a pause of its peer. Were it to sleep, the kernel would
-	// tend to wake it on the peer's core, and leave both there for milliseconds.
-	earnedPerMessage = time.Microsecond
-	maxEarned        = 5 * time.Millisecond
-
-	// watchEvery is the longest that spinning leaves the network unwatched.
-	watchEvery = 4 * time.Millisecond
+	// spinStake is a Spinner's stake, and the length of one Spin. A wait that may
+	// last longer is made of several, so that it notices a deadline or a Close.
+	spinStake = 20 * time.Microsecond
 
 	// looksPerClock is how often a spinner looks between readings of the clock.
 	looksPerClock = 32
+
+	// spinsPerClock is how often spins that succeed at once read the clock.
+	spinsPerClock = 16
 )
 
-var (
-	spinners   atomic.Int32
-	lastWaiter atomic.Uint32 // the id of the Spinner that last called Begin, until its End
-	spinnerIDs atomic.Uint32
-)
+var spinnerIDs atomic.Uint32
 
 // Spinner is one link's right to busy-wait. The zero value is ready. Its
 // methods must not run concurrently.
 type Spinner struct {
-	id    uint32
-	spins uint32
-	tries backoff
-	core  yielder
+	id      uint32
+	place   uint32 // the index of the seat that it had last, or will try next
+	account account
 
-	earned time.Duration
-	again  bool // the last spin missed, and another has been paid for
+	// waited is how long the current wait has spun, if it may go on.
+	waited time.Duration
+	again  bool
 }
 
 // Begin reports whether to spin. If so, Spin must follow.
 func (s *Spinner) Begin() bool {
 	if s.id == 0 {
 		s.id = spinnerIDs.Add(1)
-		bequest.Lock()
-		s.spins, s.core = bequest.spins, bequest.core
-		bequest.Unlock()
-		s.core.sharing = 0 // the peer may be another
+		s.place = s.id % seatCount()
 	}
-	// Half of the processors stay with the program.
-	limit := max(procs.Load()/2, 1)
-	if limit == 1 && lastWaiter.Load() != s.id {
-		// Connections are taking turns, and the next is probably runnable.
-		if lastWaiter.Swap(s.id) != 0 && shared.running.Load() {
-			return false
-		}
-	}
-	if crowded() || !s.tries.allow() {
+	if !s.account.open(spinStake) {
 		return false
 	}
-	if spinners.Add(1) > limit {
-		spinners.Add(-1)
-		return false
+	count := seatCount()
+	if s.place < count && seats[s.place].take(s.id) {
+		return true
 	}
-	return true
+	s.place, s.waited = rand.Uint32N(count), 0
+	return false
 }
 
 // Spin calls ready until it returns true or time is up, and reports which.
 func (s *Spinner) Spin(ready func() bool) bool {
-	if s.spins++; s.spins%16 == 0 {
-		s.breathe(now())
+	seat := &seats[s.place]
+	var spent time.Duration
+	if seat.spins++; seat.spins%spinsPerClock == 0 {
+		if t := now(); t > 0 {
+			spent = seat.yielder.yieldIfDue(t) - t
+			serveRuntime(t)
+		}
 	}
-	hit := s.spin(ready)
-	spinners.Add(-1)
-	// A program's only processor has other things to do.
-	if s.again = !hit && s.earned >= spinLimit && procs.Load() > 1; s.again {
-		s.earned -= spinLimit
-	} else {
-		s.tries.record(hit)
+	hit, took := spin(&seat.yielder, ready)
+	spent += took - seat.yielder.takeLent()
+	seat.leave()
+
+	if hit {
+		s.account.book(sleepCost, spent)
+		s.waited, s.again = 0, false
+		return true
 	}
-	return hit
+	s.account.book(0, max(spent, spinStake))
+	// A busy link rides out a pause of its peer. Were it to sleep, the kernel would
+	// tend to wake it on the peer's core, and leave both there for milliseconds. But
+	// a program's only processor has other things to do.
+	s.waited += max(took, spinStake)
+	if s.again = s.waited+spinStake <= s.account.limit(spinStake) && procs.Load() > 1; !s.again {
+		s.waited = 0
+	}
+	return false
 }
 
-// Earn credits the link with messages that spinning has served.
-func (s *Spinner) Earn(messages uint32) {
-	s.earned = min(s.earned+time.Duration(messages)*earnedPerMessage, maxEarned)
-}
-
-// Again reports, once, that the last spin missed and has earned another.
+// Again reports, once, that the last spin missed and that its wait may go on.
 func (s *Spinner) Again() bool {
 	again := s.again
 	s.again = false
@@ -101,88 +90,40 @@ func (s *Spinner) Again() bool {
 
 // End says that the link has closed, and so is not the next to have its turn.
 func (s *Spinner) End() {
-	if s.id != 0 && lastWaiter.CompareAndSwap(s.id, 0) {
-		bequest.Lock()
-		bequest.spins, bequest.core = s.spins, s.core
-		bequest.Unlock()
+	if s.id != 0 {
+		seats[s.place].claimant.CompareAndSwap(s.id, 0)
 	}
 }
 
-// bequest is what a new Spinner takes over from the last that ended. Without it,
-// a run of short connections would spin without ever stopping to breathe.
-var bequest struct {
-	sync.Mutex
-	spins uint32
-	core  yielder
-}
-
-// watchedAt is when we last made sure that a thread is watching the network and
-// the timers, or zero if a thread has since left that post to run us.
-var watchedAt atomic.Int64
-
-// breathe lets the rest of the program run. A goroutine whose spins all succeed
-// would otherwise never enter the scheduler, Go's or the kernel's.
-func (s *Spinner) breathe(t time.Duration) {
-	s.core.breathe(t)
-	if procs.Load() == 1 {
-		netTurn.takeIfDue(t, 0)
-	} else if t-time.Duration(watchedAt.Load()) >= watchEvery {
-		// Go does not replace a thread that wakes from the netpoller with work
-		// to do, until 10 ms later or until a goroutine is started.
-		watchedAt.Store(int64(t))
-		go refreshProcs()
-	}
-}
-
-func (s *Spinner) spin(ready func() bool) bool {
-	s.core.spent = false
-	for start := time.Duration(0); ; {
+// spin looks for about spinStake. A spin that ends before it has read the clock
+// counts as taking no time.
+func spin(y *yielder, ready func() bool) (hit bool, took time.Duration) {
+	y.lastResort = false
+	for start, t := time.Duration(0), time.Duration(0); ; {
 		looks := looksPerClock
-		if s.core.sharing > 0 || s.core.yielded {
+		if y.sharing > 0 || y.gaveWay {
 			looks = 1
 		}
 		for range looks {
 			hit := ready()
-			if s.core.looked(hit); hit {
-				return true
+			if y.looked(hit); hit {
+				return true, t - start
 			}
 			cpu.Pause()
 		}
-		t := now()
-		if start == 0 {
+		if t = now(); t < 0 {
+			return false, 0
+		} else if start == 0 {
 			start = t
 		}
-		late := t-start >= spinLimit
+		late := t-start >= spinStake
 		if late {
-			s.core.sharing = 0
+			y.sharing = 0
 		}
-		if !s.core.offer(t, late) && late {
-			return false
+		if y.yieldToPeer(t, late) {
+			t = y.last
+		} else if late {
+			return false, t - start
 		}
 	}
-}
-
-// backoff spaces out the tries of something that keeps failing.
-type backoff struct {
-	misses uint8
-	skip   uint16
-}
-
-const maxMisses = 8
-
-func (b *backoff) allow() bool {
-	if b.skip > 0 {
-		b.skip--
-		return false
-	}
-	return true
-}
-
-func (b *backoff) record(hit bool) {
-	if hit {
-		b.misses /= 2
-		return
-	}
-	b.skip = 1<<b.misses - 1
-	b.misses = min(b.misses+1, maxMisses)
 }

@@ -63,7 +63,7 @@ func (n *turn) takeIfDue(t, every time.Duration) bool {
 	n.rung = false
 	taken := (n.raw != nil || n.open()) && n.raw.Read(n.ringFn) == nil
 	n.last.Store(int64(now()))
-	watchedAt.Store(0)
+	noteUnwatched()
 	return taken
 }
 

@@ -6,11 +6,12 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/poller"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
@@ -21,13 +22,16 @@ var ErrRetired = fmt.Errorf("the listener has gone: %w", unix.ECONNREFUSED)
 type Dialer struct {
 	trunk
 
+	growing sync.Mutex // held while a segment is added, and taken before trunk.mu
+
 	// Under trunk.mu.
 	pool       slotPool
-	emptyTicks int
+	emptyTimer *time.Timer
 }
 
-// emptySweeps is how long a dialer keeps a trunk that has no connections.
-const emptySweeps = 4
+// emptyLinger is how long a dialer keeps a trunk that has no connections. It is
+// short, so that a program that has closed everything soon has no goroutine of ours.
+const emptyLinger = 100 * time.Millisecond
 
 // Connect makes a trunk of fd, a non-blocking socket connected to a listener,
 // and owns fd from then on. It waits for at most patience, if that is not zero.
@@ -43,18 +47,21 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *D
 		}
 	}()
 	// A listener that refuses may close without reading, so read even if this fails.
-	sendErr := send(fd, appendGreeting(nil, r), -1)
+	lanes := uint8(poller.Count())
+	sendErr := send(fd, appendGreeting(nil, r, lanes), -1)
 	var welcome [welcomeLen]byte
 	bellFD, err := sock.receiveWithin(ctx, welcome[:], patience)
 	if err != nil {
 		return nil, false, errors.Join(err, sendErr)
 	}
-	if sharedPort, err = parseWelcome(&welcome); err == nil && (!isUnixStream(bellFD) || unix.SetNonblock(bellFD, true) != nil) {
+	agreed, sharedPort, err := parseWelcome(&welcome, lanes)
+	if err == nil && (!isUnixStream(bellFD) || unix.SetNonblock(bellFD, true) != nil) {
 		err = fmt.Errorf("the listener sent no doorbell: %w", unix.EPROTO)
 	}
 	var seg *segment
 	if err == nil {
-		if seg, err = offerSegment(fd, nil); errors.Is(err, unix.EPIPE) {
+		seg, err = offerSegment(fd, func(first *segment) { first.header.sides[listener].announcement.Store(1) })
+		if errors.Is(err, unix.EPIPE) {
 			err = ErrRetired
 		}
 	}
@@ -65,7 +72,7 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *D
 		return nil, false, err
 	}
 	t = new(Dialer)
-	t.init(t, dialer, sock, newSocket(bellFD), seg)
+	t.init(t, dialer, agreed, sock, newSocket(bellFD), seg)
 	t.mu.Lock()
 	t.pool.add((*t.blocks.Load())[0])
 	t.tidy()
@@ -81,7 +88,7 @@ func limit(patience time.Duration) time.Duration {
 	return patience
 }
 
-func (s socket) receiveWithin(ctx context.Context, p []byte, patience time.Duration) (int, error) {
+func (s *socket) receiveWithin(ctx context.Context, p []byte, patience time.Duration) (int, error) {
 	if err := s.file.SetReadDeadline(time.Now().Add(limit(patience))); err != nil {
 		return -1, err
 	}
@@ -100,18 +107,14 @@ func (s socket) receiveWithin(ctx context.Context, p []byte, patience time.Durat
 	return fd, err
 }
 
-// offerSegment makes a segment and sends it. t is nil for the first.
-func offerSegment(sock int, t *Dialer) (*segment, error) {
+// offerSegment makes a segment and sends it, once announce has counted it.
+func offerSegment(sock int, announce func(*segment)) (*segment, error) {
 	seg, fd, err := newSegment()
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(fd)
-	if t == nil {
-		seg.header.sides[listener].news.Store(1)
-	} else {
-		t.theirs.news.Store(uint32(len(*t.blocks.Load()) + 1))
-	}
+	announce(seg)
 	if err := send(sock, []byte{tokenSegment}, fd); err != nil {
 		seg.unmap()
 		return nil, err
@@ -122,17 +125,28 @@ func offerSegment(sock int, t *Dialer) (*segment, error) {
 // Open takes a slot for a new connection. Request must follow.
 func (t *Dialer) Open() (*Link, error) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.retired.Load() || t.ours.news.Load() != 0 {
+	if t.retired.Load() || t.refusal() != 0 {
 		t.retired.Store(true)
 		t.tidy()
+		t.mu.Unlock()
 		return nil, ErrRetired
 	}
-	s, err := t.takeSlot()
+	t.holds++
+	s := t.pool.take()
+	t.mu.Unlock()
+
+	var err error
+	if s == nil {
+		s, err = t.grow()
+	}
+	if err == nil && !admitLink() {
+		t.putUnaccepted(s)
+		err = errNearLimit
+	}
 	if err != nil {
+		t.dropHold()
 		return nil, err
 	}
-	t.links++
 	s.generation = max(s.generation+1, 1)
 	l := newLink(&t.trunk, s, s.generation)
 	s.link.Store(l)
@@ -147,10 +161,12 @@ func (t *Dialer) Retire() {
 	t.tidy()
 }
 
-func (*Dialer) unclaimed(*slot) {}
+// refusal is why the listener takes no more dials on this trunk, or zero. The word
+// is in the mapping, so the caller must know that the trunk is not freed.
+func (t *Dialer) refusal() uint32 { return t.ours.announcement.Load() }
 
 func (t *Dialer) checkAnnouncement() bool {
-	if t.ours.news.Load() != 0 && !t.retired.Load() {
+	if t.refusal() != 0 && !t.retired.Load() {
 		t.Retire()
 		t.notifyAll() // for the dials that are waiting
 	}
@@ -158,31 +174,27 @@ func (t *Dialer) checkAnnouncement() bool {
 }
 
 func (*Dialer) takeDescriptor(fd int) error {
-	if fd < 0 {
-		return io.EOF
+	if fd >= 0 {
+		unix.Close(fd)
 	}
-	unix.Close(fd)
 	return fmt.Errorf("the listener sent a descriptor: %w", unix.EPROTO)
 }
 
-func (t *Dialer) linkClosed(l *Link) { t.putSlot(l.slot, false) }
-
 func (t *Dialer) emptied() {
-	t.emptyTicks = 0
-	t.wakeJanitor()
+	if t.emptyTimer == nil {
+		t.emptyTimer = time.AfterFunc(emptyLinger, t.retireIfEmpty)
+	} else {
+		t.emptyTimer.Reset(emptyLinger)
+	}
 }
 
-func (t *Dialer) sweep() {
+func (t *Dialer) retireIfEmpty() {
 	t.mu.Lock()
-	if t.links == 0 {
-		if t.emptyTicks++; t.emptyTicks >= emptySweeps {
-			t.retired.Store(true)
-			t.tidy()
-		}
-		t.wakeJanitor()
+	defer t.mu.Unlock()
+	if t.holds == 0 {
+		t.retired.Store(true)
+		t.tidy()
 	}
-	t.mu.Unlock()
-	t.sweepPool()
 }
 
 func (*Dialer) released(int) {}
@@ -216,6 +228,8 @@ func (l *Link) Request(ctx context.Context, hello []byte, patience time.Duration
 	if err == nil || !l.theirs.phase.CompareAndSwap(uint64(opening), stepIdle) {
 		p := phase(l.theirs.phase.Load())
 		if p.step() == stepAccepted {
+			l.awaited.Store(0)
+			l.inheritRing()
 			return l.first(), p.port(), nil
 		}
 		if err = setup.Refusal(p.refusal()); p.refusal() == uint8(errClosed) {
@@ -224,8 +238,9 @@ func (l *Link) Request(ctx context.Context, hello []byte, patience time.Duration
 		}
 	}
 	l.slot.link.Store(nil)
-	t.putSlot(l.slot, true)
-	t.dropLink()
+	t.putUnaccepted(l.slot)
+	releaseLink()
+	t.dropHold()
 	return nil, 0, err
 }
 
@@ -240,18 +255,19 @@ func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Dur
 	timer := time.NewTimer(limit(patience))
 	defer timer.Stop()
 	for {
+		l.awaited.Store(awaitedEvent | awaitedDial)
 		l.ours.armed.Or(armMessage)
 		switch {
 		case answered():
 			return nil
-		case t.ours.news.Load() == uint32(errNoMemory):
+		case t.refusal() == uint32(errNoMemory):
 			t.Retire()
 			return errNoMemory // it could not even accept another trunk
-		case t.dead.Load() || t.ours.news.Load() != 0:
+		case t.dead.Load() || t.refusal() != 0:
 			t.Retire()
 			return ErrRetired
 		}
-		t.entry.Expect()
+		l.entry.Expect()
 		select {
 		case <-ch:
 		case <-timer.C:
@@ -261,10 +277,3 @@ func (l *Link) awaitAnswer(ctx context.Context, opening phase, patience time.Dur
 		}
 	}
 }
-
-var (
-	_ link.Link      = (*Link)(nil)
-	_ link.Sleeper   = (*Link)(nil)
-	_ link.Persister = (*Link)(nil)
-	_ link.Witness   = (*Link)(nil)
-)

@@ -12,10 +12,18 @@
 // A writer publishes a cell and then loads the reader's armed word. A reader
 // sets that word and then looks at the cell. Both are sequentially consistent,
 // so one of them sees the other. Only for an armed reader does the writer set a
-// bit in the trunk's ready set, and only if the peer's poller has in the same way
+// bit in the peer's ready set, and only if the peer's poller has in the same way
 // said that it sleeps does it ring the doorbell. One reader on each side may
 // instead sleep on a second socket, the direct bell, which spares it the hop
 // from the trunk's goroutine.
+//
+// An end with many processors splits the segments into lanes, each with its own
+// ready set and its own poller.
+//
+// # Locking
+//
+// A lane's entry comes first, then the engine's lock, Dialer.growing and trunk.mu.
+// A message takes none of this package's locks.
 //
 // # Trust
 //

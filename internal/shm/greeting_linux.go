@@ -26,44 +26,68 @@ type Route struct {
 	Source, Destination netip.Addr
 }
 
+// terms is what the two ends agree on in the handshake.
+type terms struct {
+	layout uint8
+	lanes  [2]int // by side; at least 1
+}
+
+func agree(layout, dialerLanes, listenerLanes uint8) terms {
+	if layout == 1 {
+		return terms{layout, [2]int{1, 1}}
+	}
+	return terms{layout, [2]int{max(int(dialerLanes), 1), max(int(listenerLanes), 1)}}
+}
+
 // appendGreeting encodes the dialer's first message.
-func appendGreeting(b []byte, r Route) []byte {
+func appendGreeting(b []byte, r Route, lanes uint8) []byte {
 	b = append(b, magic...)
-	b = append(b, layoutVersion, layoutVersion, 0, 0) // the oldest and newest that we know
+	b = append(b, oldestLayout, newestLayout, lanes, 0)
 	src, dst := r.Source.As16(), r.Destination.As16()
 	return append(append(b, src[:]...), dst[:]...)
 }
 
-func parseGreeting(b *[greetingLen]byte) (Route, setup.Refusal) {
+// parseGreeting picks the terms for a listener that wants that many lanes.
+func parseGreeting(b *[greetingLen]byte, lanes uint8) (Route, terms, setup.Refusal) {
 	if string(b[:4]) != magic {
-		return Route{}, setup.RefusedMalformed
+		return Route{}, terms{}, setup.RefusedMalformed
 	}
-	if b[4] > layoutVersion || b[5] < layoutVersion {
-		return Route{}, setup.RefusedVersion
+	layout := min(b[5], newestLayout)
+	if layout < max(b[4], oldestLayout) {
+		return Route{}, terms{}, setup.RefusedVersion
 	}
 	return Route{
 		Source:      netip.AddrFrom16([16]byte(b[8:])).Unmap(),
 		Destination: netip.AddrFrom16([16]byte(b[24:])).Unmap(),
-	}, 0
+	}, agree(layout, b[6], lanes), 0
 }
 
-// appendWelcome encodes the listener's answer.
-func appendWelcome(b []byte, refusal setup.Refusal, sharedPort bool) []byte {
-	var flags byte
+// appendWelcome encodes the listener's consent.
+func appendWelcome(b []byte, agreed terms, sharedPort bool) []byte {
+	var flags, lanes byte
 	if sharedPort {
 		flags = flagSharedPort
 	}
-	return append(append(b, magic...), layoutVersion, byte(refusal), flags, 0)
+	if agreed.layout > 1 {
+		lanes = byte(agreed.lanes[listener])
+	}
+	return append(append(b, magic...), agreed.layout, 0, flags, lanes)
 }
 
-func parseWelcome(b *[welcomeLen]byte) (sharedPort bool, err error) {
+// appendRefusal encodes the listener's other answer.
+func appendRefusal(b []byte, why setup.Refusal) []byte {
+	return append(append(b, magic...), oldestLayout, byte(why), 0, 0)
+}
+
+// parseWelcome decodes the answer to a greeting that asked for that many lanes.
+func parseWelcome(b *[welcomeLen]byte, lanes uint8) (agreed terms, sharedPort bool, err error) {
 	switch {
 	case string(b[:4]) != magic:
-		return false, setup.RefusedMalformed
+		return terms{}, false, setup.RefusedMalformed
 	case b[5] != 0:
-		return false, setup.Refusal(b[5])
-	case b[4] != layoutVersion:
-		return false, setup.RefusedVersion
+		return terms{}, false, setup.Refusal(b[5])
+	case b[4] < oldestLayout || b[4] > newestLayout:
+		return terms{}, false, setup.RefusedVersion
 	}
-	return b[6]&flagSharedPort != 0, nil
+	return agree(b[4], lanes, b[7]), b[6]&flagSharedPort != 0, nil
 }

@@ -2,6 +2,7 @@ package shm
 
 import (
 	"context"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -73,6 +74,7 @@ func welcome(ctx context.Context, fd int, user uint32, a acceptAll) <-chan welco
 type rig struct {
 	dialer   *Dialer
 	listener *Listener
+	letGo    func() // lets the dialer's end be freed
 	acceptAll
 }
 
@@ -83,10 +85,13 @@ func newRig(t testing.TB, user uint32) *rig {
 	var err error
 	r.dialer, _, err = Connect(t.Context(), a, Route{}, 0)
 	require.NoError(t, err)
+	r.dialer.hold() // or a slow test would outlast emptyLinger
+	r.letGo = sync.OnceFunc(r.dialer.dropHold)
 	w := <-done
 	require.NoError(t, w.err)
 	r.listener = w.trunk
 	t.Cleanup(func() {
+		r.letGo()
 		r.dialer.Retire()
 		r.listener.Retire()
 	})

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"os"
@@ -56,7 +57,7 @@ func TestBadFirstSegmentIsRefused(t *testing.T) {
 	segments["read-only"] = memfd(t, segmentSize, sizeSeals|unix.F_SEAL_WRITE)
 	for name, fd := range segments {
 		a, b := socketPair(t)
-		require.NoError(t, send(a, appendGreeting(nil, Route{}), -1))
+		require.NoError(t, send(a, appendGreeting(nil, Route{}, 1), -1))
 		require.NoError(t, send(a, []byte{tokenSegment}, fd))
 		w := <-welcome(t.Context(), b, 7, acceptAll{})
 		require.Error(t, w.err, name)
@@ -72,7 +73,7 @@ func TestBadLaterSegmentEndsOnlyItsTrunk(t *testing.T) {
 	for name, fd := range badSegments(t) {
 		r := newRig(t, 0)
 		_, s := r.streams(t)
-		r.dialer.theirs.news.Store(2)
+		r.dialer.theirs.announcement.Store(2)
 		require.NoError(t, send(r.dialer.sock.fd, []byte{tokenSegment}, fd))
 		_, err := s.Read(make([]byte, 1))
 		require.ErrorIs(t, err, unix.EPROTO, name)
@@ -165,17 +166,25 @@ func TestUserQuotaRefusesAndRecovers(t *testing.T) {
 	<-done
 	checkWorks(t, newRig(t, user+1))
 
+	r.letGo()
 	for _, l := range links {
 		l.Close(link.Graceful)
 	}
-	awaitFreed(t, r.listener)
+	testenv.Eventually(t, func() error {
+		quota.mu.Lock()
+		defer quota.mu.Unlock()
+		if quota.byUser[user] > 0 {
+			return errors.New("the quota has not come back")
+		}
+		return nil
+	})
 	checkWorks(t, newRig(t, user))
 }
 
 func FuzzGreeting(f *testing.F) {
-	f.Add(appendGreeting(nil, Route{}))
+	f.Add(appendGreeting(nil, Route{}, 1))
 	f.Add([]byte("sdpm\x02\x03"))
-	f.Add(append(appendGreeting(nil, Route{}), "srrrs"...))
+	f.Add(append(appendGreeting(nil, Route{}, 1), "srrrs"...))
 	f.Add([]byte("GET / HTTP/1.1\r\nHost: example\r\n\r\n-------------"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		a, b := socketPair(t)
@@ -207,9 +216,7 @@ func FuzzLayout(f *testing.F) {
 		// An engine on the hostile side keeps real traffic under the scribbles.
 		h := hostile.link
 		keep := h.trunk
-		keep.mu.Lock()
-		keep.links++
-		keep.mu.Unlock()
+		keep.hold()
 		streams := [...]interface {
 			io.ReadWriter
 			Abort()
@@ -227,7 +234,7 @@ func FuzzLayout(f *testing.F) {
 			})
 		}
 
-		seg := h.slot.seg
+		seg := h.slot.block.seg
 		targets := [][]byte{
 			bytesOf(&seg.header.sides[0])[:cellSize+16], bytesOf(&seg.header.sides[1])[:cellSize+16],
 			bytesOf(&seg.controls)[:3*controlSize], bytesOf(h.out), bytesOf(h.out), bytesOf(h.in), h.outBulk[:4096],
@@ -240,9 +247,9 @@ func FuzzLayout(f *testing.F) {
 			case 0:
 				keep.signal(h.slot)
 			case 1:
-				ring(keep.sock.fd)
+				keep.sock.ring()
 			case 2:
-				ring(keep.bell.fd)
+				keep.bell.ring()
 			case 3:
 				punch(bytesOf(&seg.cells[0]))
 			case 4:
@@ -264,11 +271,17 @@ func FuzzLayout(f *testing.F) {
 		}
 		r.listener.Retire()
 		r.dialer.Retire()
-		r.listener.entry.Close() // nothing more is accepted
-		for len(r.links) > 0 {
-			(<-r.links).link.Close(link.Abandon)
-		}
-		keep.dropLink()
-		awaitFreed(t, r.dialer, r.listener)
+		(*r.listener.lanes.Load())[0].entry.Close() // nothing more is accepted
+		keep.dropHold()
+		r.letGo()
+		testenv.Eventually(t, func() error {
+			for len(r.links) > 0 {
+				(<-r.links).link.Close(link.Abandon)
+			}
+			if !r.dialer.isFreed() || !r.listener.isFreed() {
+				return errors.New("the trunk is still mapped")
+			}
+			return nil
+		})
 	})
 }

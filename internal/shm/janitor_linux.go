@@ -15,8 +15,7 @@ const (
 )
 
 // janitor gives the pages of quiet connections and free slots back to the
-// kernel, and ends a trunk that is no longer used. It runs only while there is
-// such work. Its fields are under trunk.mu.
+// kernel. It runs only while there is such work. Its fields are under trunk.mu.
 type janitor struct {
 	timer *time.Timer
 	due   bool
@@ -25,8 +24,8 @@ type janitor struct {
 
 // usage is what a link has touched in its own rings since it was last trimmed.
 type usage struct {
-	bulk      int // bytes, from the start
-	cellPages int // beyond the current one
+	bulk      int    // bytes, from the start
+	cellPages uint32 // beyond the current one
 	listed    bool
 
 	sentAtSweep uint32
@@ -35,8 +34,7 @@ type usage struct {
 
 // Memory implements link.Link. Each end counts the rings that it writes.
 func (l *Link) Memory() int {
-	const page = 4 << 10
-	return (1+l.usage.cellPages)*page + (l.usage.bulk+page-1)&^(page-1)
+	return int((1+l.usage.cellPages)*cellsPerPage*cellSize) + (l.usage.bulk+pageSize-1)&^(pageSize-1)
 }
 
 // touched puts the link on the janitor's list.
@@ -45,10 +43,13 @@ func (l *Link) touched() {
 		return
 	}
 	l.usage.listed = true
-	t := l.trunk
+	l.trunk.listWithJanitor(l.slot)
+}
+
+func (t *trunk) listWithJanitor(s *slot) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.list(l.slot)
+	t.list(s)
 }
 
 func (t *trunk) list(s *slot) {
@@ -92,7 +93,7 @@ func (t *trunk) sweep() {
 	slots = slices.DeleteFunc(slots, func(s *slot) bool {
 		l := s.link.Load()
 		if l == nil {
-			return true
+			return t.settleLeftover(s)
 		}
 		done := false
 		if h, ok := l.handler.Load().(link.Locker); ok {
@@ -109,6 +110,22 @@ func (t *trunk) sweep() {
 	t.role.sweep()
 }
 
+// settleLeftover gives the ring budget of a closed link back once the peer has left
+// the slot too, which frees its pages. It reports whether nothing is left.
+func (t *trunk) settleLeftover(s *slot) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.freed || s.leftover.Load() == 0 {
+		return true
+	}
+	status := &s.control().status
+	if status[t.side].ended.Load() != 0 && status[t.side.other()].ended.Load() == 0 {
+		return false
+	}
+	s.dropLeftover()
+	return true
+}
+
 // trim gives back the link's pages if it has sent nothing since the last sweep.
 // It reports whether the janitor is done with the link.
 func (l *Link) trim() bool {
@@ -123,8 +140,14 @@ func (l *Link) trim() bool {
 			l.Nudge()
 			return false
 		}
-		u.listed, u.bulk = false, 0
-		return true
+		// Its next releases bring us back.
+		u.listed = false
+		l.trimWaits.Store(true)
+		if l.ours.armed.Load()&armRoom == 0 {
+			l.ours.roomAt.Store(l.sent)
+			l.ours.armed.Or(armRoom)
+		}
+		return l.peerReleased.Load() == released
 	}
 	// The page of the next cell stays, as a reader may be watching it.
 	cells := bytesOf(l.out)
@@ -133,5 +156,8 @@ func (l *Link) trim() bool {
 	punch(cells[next+cellSize:])
 	punch(l.outBulk[:])
 	*u = usage{}
+	ringBytes.Add(-int64(l.ringSize - minRing))
+	l.ringSize, l.head = minRing, nextLap(l.head)
+	l.tail = l.head
 	return true
 }

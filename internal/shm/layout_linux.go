@@ -2,8 +2,12 @@ package shm
 
 import "sync/atomic"
 
-// layoutVersion names everything in this file, and the trunk's handshake.
-const layoutVersion = 1
+// A layout version names everything in this file, and the trunk's handshake.
+// Version 2 adds lanes and status.roomAt, in what version 1 leaves unused.
+const (
+	oldestLayout = 1
+	newestLayout = 2
+)
 
 const (
 	lineSize = 64
@@ -37,7 +41,7 @@ const (
 
 func (s side) other() side { return 1 - s }
 
-// segment is the whole of one memfd. Only the first one's header is used.
+// segment is the whole of one memfd. Its header is used if it is the first of a lane.
 type segment struct {
 	header   trunkHeader
 	_        [pageAlign/2 - headerSize]byte
@@ -56,16 +60,17 @@ type trunkHeader struct {
 	sides [2]trunkSide
 }
 
-// trunkSide is how one end is called.
+// trunkSide is how one lane of one end is called.
 type trunkSide struct {
 	// sleeping is set by its owner to ask for the doorbell, and cleared by the
 	// peer that rings it.
 	sleeping atomic.Uint32
-	// news is written by the peer. To the dialer it is a setup.Refusal once the
-	// trunk takes no more dials. To the listener it is the number of segments sent.
-	news atomic.Uint32
-	_    [cellSize - 8]byte
-	// ready has a bit for each slot, set by the peer and cleared by the owner.
+	// announcement is written by the peer, in the first segment only. The dialer
+	// reads it with Dialer.refusal, and the listener with Listener.segmentsSent.
+	announcement atomic.Uint32
+	_            [cellSize - 8]byte
+	// ready has a word for each of the lane's segments and a bit for each slot,
+	// set by the peer and cleared by the owner.
 	ready [maxSegments]atomic.Uint64
 }
 
@@ -80,7 +85,7 @@ type status struct {
 	armed  atomic.Uint32 // set by the owner; the peer clears armRoom and armDirect as it serves them
 	ended  atomic.Uint32 // set by the owner when it lets go of the slot
 	nudged atomic.Uint32 // set by the peer, cleared by the owner
-	_      uint32
+	roomAt atomic.Uint32 // set by the owner: armRoom is not due before the peer has released this many
 	phase  atomic.Uint64 // the listener's only; both ends swap it
 	_      [lineSize - 24]byte
 }

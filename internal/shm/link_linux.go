@@ -15,7 +15,8 @@ import (
 type Link struct {
 	trunk *trunk
 	slot  *slot
-	stamp uint64 // generation<<32
+	entry *poller.Entry // of the slot's lane
+	stamp uint64        // generation<<32
 
 	ours, theirs *status
 	released     *atomic.Uint32 // ours
@@ -25,6 +26,7 @@ type Link struct {
 	out      *[cellCount]cell
 	outBulk  *[bulkSize]byte
 	sent     uint32
+	ringSize uint32 // how much of the bulk ring it may use
 	head     uint32 // the bulk position after the last message
 	tail     uint32 // the bulk position of the oldest that may be in use
 	tailSeen uint32 // peerReleased when tail was worked out
@@ -41,39 +43,40 @@ type Link struct {
 	spinFor, sleepFor watch
 	spinner           poller.Spinner
 
-	// Small messages earn longer spins. Large ones gain little by a core of their
-	// own, and lose much if it shares no cache with the peer's.
-	movedAtSpin uint32 // sent+received at the last PrepareSpin
-	earning     uint32 // what the current spin earns if it hits
-	bulky       bool   // a large message has moved since then
+	// sentInARow counts the messages sent since the last one came. After a few of
+	// them, an answer may be due.
+	sentInARow uint32
+	flowing    bool // the current spin follows one of the peer's messages
 
-	spoke   bool                 // the last message was ours, so an answer may be due
-	flowing bool                 // the current spin follows one of the peer's messages
-	awaited atomic.Pointer[cell] // what the last Arm is waiting for, until it is notified
+	// awaited describes what the last Arm is waiting for. It is zero once notified.
+	awaited atomic.Uint32
 
 	usage   usage
 	handler atomic.Value // link.Handler
 	opening atomic.Pointer[chan struct{}]
 	port    uint16
+
+	// trimWaits says that the janitor has left the link until the peer reads.
+	trimWaits atomic.Bool
 }
 
-// watch is a private copy of the cursors that a waiter needs.
-type watch struct {
-	want     link.Want
-	received uint32
-	tailSeen uint32
-}
+var (
+	_ link.Link        = (*Link)(nil)
+	_ link.Sleeper     = (*Link)(nil)
+	_ link.LongSpinner = (*Link)(nil)
+	_ link.ReadTracker = (*Link)(nil)
+)
 
 func newLink(t *trunk, s *slot, generation uint32) *Link {
 	us, them, i := t.side, t.side.other(), s.index%slotsPerSegment
-	ctl := s.control()
+	ctl, seg := s.control(), s.block.seg
 	return &Link{
-		trunk: t, slot: s, stamp: uint64(generation) << 32,
+		trunk: t, slot: s, entry: s.block.lane.entry, stamp: uint64(generation) << 32,
 		ours: &ctl.status[us], theirs: &ctl.status[them],
 		released: &ctl.progress[us].released, peerReleased: &ctl.progress[them].released,
-		out: &s.seg.cells[i][us], outBulk: &s.seg.bulk[i][us],
-		in: &s.seg.cells[i][them], inBytes: &s.seg.bulk[i][them],
-		sent: 1, received: 1, freed: 1,
+		out: &seg.cells[i][us], outBulk: &seg.bulk[i][us],
+		in: &seg.cells[i][them], inBytes: &seg.bulk[i][them],
+		sent: 1, received: 1, freed: 1, ringSize: minRing,
 	}
 }
 
@@ -85,16 +88,20 @@ func (l *Link) Start(h link.Handler) {
 	}
 }
 
-// notify passes an event on to the engine, or to a dial that is waiting.
-func (l *Link) notify() {
+// notify passes an event on to the engine, or to a dial that is waiting. It
+// returns what was awaited.
+func (l *Link) notify() (awaited uint32) {
 	// The arm stays up while it is used, which spares both ends a cache miss for
 	// each message. Whoever is still waiting arms again after this.
-	if l.awaited.Swap(nil) == nil {
+	if awaited = l.awaited.Swap(0); awaited == 0 {
 		l.disarm()
 		// If l has closed since the caller found it, that arm was its successor's.
 		if next := l.slot.link.Load(); next != l && next != nil {
 			next.notify()
 		}
+	}
+	if l.trimWaits.Load() && l.trimWaits.Swap(false) {
+		l.trunk.listWithJanitor(l.slot)
 	}
 	if h, ok := l.handler.Load().(link.Handler); ok {
 		h.Notify()
@@ -104,6 +111,7 @@ func (l *Link) notify() {
 		default:
 		}
 	}
+	return awaited
 }
 
 func (l *Link) disarm() {
@@ -128,23 +136,39 @@ func (l *Link) Reserve(n int) []byte {
 // bulkSpan is the room that a message of n bytes takes in the bulk ring.
 func bulkSpan(n int) uint32 { return uint32(bulkSkew+n+lineSize-1) &^ (lineSize - 1) }
 
-func (l *Link) reserveBulk(n int) []byte {
-	const page = 4 << 10
-	span, at := bulkSpan(n), l.head
-	lap := (at + bulkSize - 1) &^ (bulkSize - 1) // where the ring next starts
-	if at%bulkSize+span > bulkSize {
-		at = lap
+// place returns the position for the next message, which takes span bytes.
+func (l *Link) place(span uint32) uint32 {
+	if l.head%bulkSize+span > l.ringSize {
+		return nextLap(l.head)
 	}
+	return l.head
+}
+
+// nextLap is the first position from p on at which the ring starts.
+func nextLap(p uint32) uint32 { return (p + bulkSize - 1) &^ (bulkSize - 1) }
+
+// advanceTail catches up with what the peer has released.
+func (l *Link) advanceTail() {
+	if l.tailSeen = l.peerReleased.Load(); l.tailSeen == l.sent {
+		// An empty ring starts over, which keeps light traffic on one warm page.
+		l.head = nextLap(l.head)
+		l.tail = l.head
+	} else if p, _ := l.out[l.tailSeen%cellCount].loadWhere(); p-l.tail <= l.head-l.tail {
+		l.tail = p
+	}
+}
+
+func (l *Link) reserveBulk(n int) []byte {
+	span, at := bulkSpan(n), l.head
 	// Asking what the peer has released costs a cache miss, so ask only for room,
-	// or before touching another page.
-	if at+span-l.tail > bulkSize || at/page != (at+span)/page {
-		if l.tailSeen = l.peerReleased.Load(); l.tailSeen == l.sent {
-			// An empty ring starts over, which keeps light traffic on one warm page.
-			at, l.head, l.tail = lap, lap, lap
-		} else if p, _ := l.out[l.tailSeen%cellCount].loadWhere(); p-l.tail <= l.head-l.tail {
-			l.tail = p
+	// or before touching another page or passing a place where the ring may end.
+	if end := at + span; end-l.tail > bulkSize || at^end >= uint32(min(pageSize, minRing)) {
+		l.advanceTail()
+		if !l.growRing(l.head%bulkSize + span) {
+			n = min(n, int(l.ringSize)/2-lineSize)
+			span = bulkSpan(n)
 		}
-		if at+span-l.tail > bulkSize {
+		if at = l.place(span); at+span-l.tail > bulkSize {
 			return nil
 		}
 	}
@@ -163,7 +187,6 @@ func (l *Link) Commit(n int, _ bool) {
 	if l.inBulk {
 		at = l.reserved
 		l.head = at + bulkSpan(n)
-		l.bulky = l.bulky || n > maxMessage/2
 	}
 	c := &l.out[l.sent%cellCount]
 	if l.inBulk && n <= inlineSize {
@@ -172,24 +195,24 @@ func (l *Link) Commit(n int, _ bool) {
 	c.where = uint64(at)<<32 | uint64(n)
 	c.stamp.Store(l.stamp | uint64(l.sent))
 	l.sent++
-	l.spoke = true
+	l.sentInARow++
 	if l.theirs.armed.Load()&(armMessage|armDirect) != 0 {
 		l.wakePeer(armMessage | armDirect)
 	}
-	if l.awaited.Load() != nil {
-		l.trunk.entry.Expect()
+	if awaited := l.awaited.Load(); awaited != 0 {
+		l.expectAnswer(awaited)
 	}
 	cpu.PrefetchWrite(l.out[(l.sent+prefetchAhead)%cellCount].first())
-	if l.sent%cellsPerPage == 0 && l.usage.cellPages < cellCount/cellsPerPage-1 {
+	if l.sent&(cellsPerPage-1) == 0 && l.usage.cellPages < cellCount/cellsPerPage-1 {
 		l.usage.cellPages++
 		l.touched()
 	}
 }
 
-const (
-	prefetchAhead = 4
-	cellsPerPage  = 4 << 10 / cellSize
-)
+const prefetchAhead = 4
+
+// cellsPerPage is a power of two.
+var cellsPerPage = uint32(min(pageSize/cellSize, cellCount))
 
 // wakePeer wakes whoever has armed any of the bits.
 func (l *Link) wakePeer(bits uint32) {
@@ -198,7 +221,7 @@ func (l *Link) wakePeer(bits uint32) {
 		armed = l.theirs.armed.And(^once) & armed
 	}
 	if armed&armDirect != 0 {
-		ring(l.trunk.bell.fd)
+		l.trunk.bell.ring()
 	}
 	if armed&^armDirect != 0 {
 		l.trunk.signal(l.slot)
@@ -226,7 +249,7 @@ func (l *Link) Next() ([]byte, error) {
 	c := &l.in[l.received%cellCount]
 	at, n := c.loadWhere()
 	l.received++
-	l.spoke = false
+	l.sentInARow = 0
 	if n <= inlineSize {
 		return c.inline[:n:n], nil
 	}
@@ -235,7 +258,6 @@ func (l *Link) Next() ([]byte, error) {
 		return nil, fmt.Errorf("peer sent a message of %d bytes at offset %d, against limits of %d and %d: %w",
 			n, start, maxMessage, bulkSize, syscall.EPROTO)
 	}
-	l.bulky = l.bulky || n > maxMessage/2
 	return l.inBytes[start : start+n : start+n], nil
 }
 
@@ -249,10 +271,10 @@ func (l *Link) endError() error {
 	return syscall.ECONNRESET
 }
 
-// ReadMark implements link.Witness.
+// ReadMark implements link.ReadTracker.
 func (l *Link) ReadMark() *uint64 { return &l.slot.control().progress[l.trunk.side].read }
 
-// PeerMark implements link.Witness.
+// PeerMark implements link.ReadTracker.
 func (l *Link) PeerMark() (read uint64, died bool) {
 	return l.slot.control().progress[l.trunk.side.other()].read, l.theirs.ended.Load() == 0
 }
@@ -260,6 +282,10 @@ func (l *Link) PeerMark() (read uint64, died bool) {
 // Release implements link.Link.
 func (l *Link) Release(n int) {
 	l.freed += uint32(n)
+	if l.theirs.armed.Load()&armRoom != 0 && l.trunk.terms.layout > 1 && int32(l.theirs.roomAt.Load()-l.freed) > 0 {
+		l.released.Store(l.freed)
+		return // the peer sleeps on, so its Nudge stands
+	}
 	if l.ours.nudged.Load() != 0 {
 		l.ours.nudged.Store(0)
 	}
@@ -298,6 +324,7 @@ func (l *Link) Close(how link.End) {
 	}
 	t := l.trunk
 	l.spinner.End()
+	l.leaveRing()
 	// From the store on, the dialer may open the slot again. What we do to the
 	// new connection after that can only wake it for nothing.
 	l.slot.link.Store(nil)
@@ -306,5 +333,6 @@ func (l *Link) Close(how link.End) {
 		l.wakePeer(armMessage | armRoom | armDirect)
 	}
 	t.role.linkClosed(l)
-	t.dropLink()
+	releaseLink()
+	t.dropHold()
 }

@@ -19,26 +19,24 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
-// Released peers depend on these numbers. A change needs a new layoutVersion,
-// beside this one.
-func TestLayoutVersion1(t *testing.T) {
+// Released peers depend on these numbers. A change needs a new layout version,
+// beside these.
+func TestLayout(t *testing.T) {
 	var s *segment
 	var c control
 	assert.Equal(t, map[string]uintptr{
-		"segment": 35717120, "second side": 4224, "news": 4, "ready": 128,
-		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "phase": 16, "progress": 128, "read": 8,
+		"segment": 35717120, "second side": 4224, "announcement": 4, "ready": 128,
+		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "roomAt": 12, "phase": 16, "progress": 128, "read": 8,
 		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 2162688,
 	}, map[string]uintptr{
 		"segment": unsafe.Sizeof(*s), "second side": unsafe.Sizeof(trunkSide{}),
-		"news": unsafe.Offsetof(trunkSide{}.news), "ready": unsafe.Offsetof(trunkSide{}.ready),
+		"announcement": unsafe.Offsetof(trunkSide{}.announcement), "ready": unsafe.Offsetof(trunkSide{}.ready),
 		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
 		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
-		"phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.read),
+		"roomAt": unsafe.Offsetof(status{}.roomAt), "phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.read),
 		"cells": unsafe.Offsetof(s.cells), "cell": unsafe.Sizeof(cell{}),
 		"where": unsafe.Offsetof(cell{}.where), "inline": unsafe.Offsetof(cell{}.inline), "bulk": unsafe.Offsetof(s.bulk),
 	})
-	assert.Equal(t, "sdpm\x01\x01\x00\x00"+string(make([]byte, 32)), string(appendGreeting(nil, Route{})))
-	assert.Equal(t, "sdpm\x01\x02\x01\x00", string(appendWelcome(nil, 2, true)))
 }
 
 func TestMessagesSurviveWrappingCursors(t *testing.T) {
@@ -111,7 +109,7 @@ func resident(t *testing.T, b []byte) (n int) {
 func TestQuietConnectionGivesPagesBackAndGoesOn(t *testing.T) {
 	r := newRig(t, 0)
 	c, s := r.streams(t)
-	seg := (*r.dialer.blocks.Load())[0][0].seg
+	seg := (*r.dialer.blocks.Load())[0].seg
 	data := bytes.Repeat([]byte("0123456789"), 100_000)
 	for range 2 {
 		// The last of it stays unread, which must not keep the pages.
@@ -213,6 +211,7 @@ func TestTrunkOutlivesItsListener(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, "still here", string(got))
 	require.NoError(t, s.Close())
+	r.letGo()
 	awaitFreed(t, r.dialer, r.listener)
 }
 

@@ -7,15 +7,19 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/poller"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
-// Acceptor decides on the connections of one trunk. Its methods must not block.
+// Acceptor decides on the connections of one trunk. Its methods may run
+// concurrently.
 type Acceptor interface {
 	// Open is offered a connection. It calls l.Accept or returns a refusal. hello
-	// is in memory that the peer can write.
+	// is in memory that the peer can write. Each call has a goroutine of its own, and
+	// may block.
 	Open(l *Link, hello []byte) setup.Refusal
-	// Closed says that the link that was accepted with this port has closed.
+	// Closed says that the link that was accepted with this port has closed. It
+	// must not block.
 	Closed(port uint16)
 }
 
@@ -32,7 +36,7 @@ type Listener struct {
 func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit func(Route) (Acceptor, setup.Refusal)) (t *Listener, err error) {
 	sock := newSocket(fd)
 	refuse := func(r setup.Refusal) (*Listener, error) {
-		_ = send(fd, appendWelcome(nil, r, false), -1) // a courtesy
+		_ = send(fd, appendRefusal(nil, r), -1) // a courtesy
 		sock.file.Close()
 		return nil, r
 	}
@@ -55,7 +59,7 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 		unix.Close(stray)
 		return refuse(setup.RefusedMalformed)
 	}
-	route, refusal := parseGreeting(&greeting)
+	route, agreed, refusal := parseGreeting(&greeting, uint8(poller.Count()))
 	var acceptor Acceptor
 	if refusal == 0 {
 		acceptor, refusal = admit(route)
@@ -63,12 +67,17 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 	if refusal != 0 {
 		return refuse(refusal)
 	}
+	// After the welcome there is no way to say why the first segment was not mapped.
+	if !admitSegment() {
+		return refuse(errNoMemory)
+	}
+	releaseSegment()
 
 	bells, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return refuse(errNoMemory)
 	}
-	err = send(fd, appendWelcome(nil, 0, sharedPort), bells[1])
+	err = send(fd, appendWelcome(nil, agreed, sharedPort), bells[1])
 	unix.Close(bells[1])
 	var seg *segment
 	if err == nil {
@@ -79,12 +88,12 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 		return nil, err
 	}
 	t = &Listener{acceptor: acceptor, user: user}
-	t.init(t, listener, sock, newSocket(bells[0]), seg)
+	t.init(t, listener, agreed, sock, newSocket(bells[0]), seg)
 	go t.run()
 	return t, nil
 }
 
-func receiveFirstSegment(ctx context.Context, sock socket) (*segment, error) {
+func receiveFirstSegment(ctx context.Context, sock *socket) (*segment, error) {
 	var token [1]byte
 	fd, err := sock.receiveWithin(ctx, token[:], 0)
 	if err != nil {
@@ -103,7 +112,10 @@ func receiveFirstSegment(ctx context.Context, sock socket) (*segment, error) {
 // Retire makes the trunk take no more dials, and end with its last connection.
 func (t *Listener) Retire() { t.refuseDials(errClosed) }
 
-func (t *Listener) checkAnnouncement() bool { return int(t.ours.news.Load()) != len(*t.blocks.Load()) }
+// segmentsSent is how many segments the dialer says that it has sent.
+func (t *Listener) segmentsSent() int { return int(t.ours.announcement.Load()) }
+
+func (t *Listener) checkAnnouncement() bool { return t.segmentsSent() != len(*t.blocks.Load()) }
 
 func (t *Listener) linkClosed(l *Link) { t.acceptor.Closed(l.port) }
 
@@ -146,29 +158,52 @@ func (t *Listener) refuseDials(why setup.Refusal) {
 	if t.retired.Swap(true) || t.freed {
 		return
 	}
-	t.theirs.news.Store(uint32(why))
-	ring(t.sock.fd)
+	t.theirs.announcement.Store(uint32(why))
+	t.sock.ring()
 	t.tidy()
 }
 
-// unclaimed answers the dial that may be waiting in s.
+// unclaimed has a goroutine answer the dial that may be waiting in s. A slot has
+// one such goroutine at a time.
 func (t *Listener) unclaimed(s *slot) {
-	opening := phase(s.control().status[listener].phase.Load())
-	if opening.step() != stepOpening {
+	if s.opening().step() != stepOpening || s.unanswered.Add(1) > 1 {
 		return
 	}
+	t.hold()
+	go func() {
+		defer t.dropHold()
+		for seen := uint32(1); seen > 0; seen = s.unanswered.Add(-seen) {
+			for !t.answer(s) {
+			}
+		}
+	}()
+}
+
+func (s *slot) opening() phase { return phase(s.control().status[listener].phase.Load()) }
+
+// answer reports false if the dialer gave up meanwhile. It may have dialed again, and
+// that signal may have gone to the link that was never accepted.
+func (t *Listener) answer(s *slot) bool {
+	opening := s.opening()
+	if opening.step() != stepOpening || s.link.Load() != nil {
+		return true
+	}
 	l := newLink(&t.trunk, s, opening.generation())
-	refusal := errClosed
-	t.mu.Lock()
-	t.links++
-	t.mu.Unlock()
-	if !t.retired.Load() {
-		refusal = t.acceptor.Open(l, l.first())
+	var refusal setup.Refusal
+	switch {
+	case t.retired.Load():
+		refusal = errClosed
+	case !admitLink():
+		refusal = errNoMemory
+	default:
+		t.hold()
+		if refusal = t.acceptor.Open(l, l.first()); refusal == 0 {
+			return true
+		}
+		releaseLink()
+		t.dropHold()
 	}
-	if refusal != 0 {
-		l.conclude(makePhase(opening.generation(), 0, uint8(refusal), stepRefused))
-		t.dropLink()
-	}
+	return l.conclude(makePhase(opening.generation(), 0, uint8(refusal), stepRefused))
 }
 
 // ErrAbandoned says that the dialer gave up before it was accepted.
@@ -186,6 +221,7 @@ func (l *Link) Accept(ack []byte, port uint16) error {
 		l.slot.link.Store(nil)
 		return ErrAbandoned
 	}
+	l.inheritRing()
 	return nil
 }
 

@@ -10,13 +10,11 @@ import (
 type slotPool struct {
 	free    []*slot // the warmest last
 	closing []*slot // the listener may not have let go yet; the newest last
-	stale   bool    // some free slot is
-	rescans int
 }
 
 func (p *slotPool) add(b *block) {
-	for i := range b {
-		p.free = append(p.free, &b[len(b)-1-i])
+	for i := range b.slots {
+		p.free = append(p.free, &b.slots[slotsPerSegment-1-i])
 	}
 }
 
@@ -27,80 +25,114 @@ func (p *slotPool) collect(n int) {
 		if s.control().status[listener].ended.Load() == 0 {
 			return false
 		}
-		p.release(s)
+		s.stale = true
+		p.free = append(p.free, s)
 		return true
 	})
 	p.closing = p.closing[:from+len(kept)]
 }
 
-func (p *slotPool) release(s *slot) {
-	s.stale, p.stale = true, true
-	p.free = append(p.free, s)
-}
-
-func (t *Dialer) takeSlot() (*slot, error) {
-	p := &t.pool
+// take returns a free slot, or nil.
+func (p *slotPool) take() *slot {
 	p.collect(4)
 	if len(p.free) == 0 {
 		p.collect(len(p.closing))
 	}
 	if len(p.free) == 0 {
-		if len(*t.blocks.Load()) == maxSegments {
-			return nil, setup.RefusedLimit
-		}
-		seg, err := offerSegment(t.sock.fd, t)
-		if err != nil {
-			return nil, err
-		}
-		p.add(t.addBlock(seg))
+		return nil
 	}
 	s := p.free[len(p.free)-1]
 	p.free = p.free[:len(p.free)-1]
 	s.stale = false
-	return s, nil
+	return s
 }
 
-// putSlot takes back a slot, which is free at once if it was never accepted.
-func (t *Dialer) putSlot(s *slot, unused bool) {
+// takeStale removes up to n free slots that may still hold pages.
+func (p *slotPool) takeStale(n int) (stale []*slot) {
+	p.free = slices.DeleteFunc(p.free, func(s *slot) bool {
+		if !s.stale || len(stale) == n {
+			return false
+		}
+		s.stale, stale = false, append(stale, s)
+		return true
+	})
+	return stale
+}
+
+// grow returns a slot for a dial that found none, in a new segment if need be.
+func (t *Dialer) grow() (*slot, error) {
+	t.growing.Lock()
+	defer t.growing.Unlock()
+	t.mu.Lock()
+	s := t.pool.take()
+	t.mu.Unlock()
+	if s != nil {
+		return s, nil
+	}
+	segments := len(*t.blocks.Load())
+	if segments == maxSegments {
+		return nil, setup.RefusedLimit
+	}
+	seg, err := offerSegment(t.sock.fd, func(*segment) { t.theirs.announcement.Store(uint32(segments + 1)) })
+	if err != nil {
+		return nil, err
+	}
+	b := t.addBlock(seg)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if unused {
-		t.pool.release(s)
-	} else {
-		t.pool.closing = append(t.pool.closing, s)
-	}
-	t.pool.rescans = 0
+	t.pool.add(b)
+	return t.pool.take(), nil
+}
+
+func (t *Dialer) linkClosed(l *Link) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.pool.closing = append(t.pool.closing, l.slot)
 	t.wakeJanitor()
 }
 
-// sweepPool gives back the pages of free slots.
-func (t *Dialer) sweepPool() {
+// putUnaccepted takes back the slot of a dial that failed. It will be used last,
+// because the listener may still be deciding on that dial.
+func (t *Dialer) putUnaccepted(s *slot) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s.stale = true
+	t.pool.free = slices.Insert(t.pool.free, 0, s)
+	t.wakeJanitor()
+}
+
+// unclaimed hears that the listener has left a slot which we had left before.
+func (t *Dialer) unclaimed(*slot) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.wakeJanitor()
+}
+
+// sweep gives back the pages of free slots. It takes a few at a time out of the
+// pool, so that dials neither wait for it nor run short.
+func (t *Dialer) sweep() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	p := &t.pool
 	if t.freed {
 		return
 	}
+	for _, s := range p.closing {
+		s.control().status[dialer].armed.Store(armRoom) // the listener's Close then signals
+	}
 	p.collect(len(p.closing))
-	// Few at a time, as dials wait for the lock.
-	for at, punched := 0, 0; p.stale && !t.freed; at++ {
-		if at >= len(p.free) {
-			p.stale = false
-		} else if s := p.free[at]; s.stale {
-			s.stale = false
+	t.holds++
+	for stale := p.takeStale(16); len(stale) > 0; stale = p.takeStale(16) {
+		t.mu.Unlock()
+		for _, s := range stale {
 			i := s.index % slotsPerSegment
-			punch(bytesOf(&s.seg.cells[i]))
-			punch(bytesOf(&s.seg.bulk[i]))
-			if punched++; punched%16 == 0 {
-				t.mu.Unlock()
-				t.mu.Lock() //nolint:staticcheck // the gap is the point
-			}
+			punch(bytesOf(&s.block.seg.cells[i]))
+			punch(bytesOf(&s.block.seg.bulk[i]))
+			s.dropLeftover()
 		}
+		t.mu.Lock()
+		p.free = append(p.free, stale...)
 	}
-	// A listener that closes late does not tell us, so look for a while.
-	if p.rescans++; len(p.closing) > 0 && p.rescans < maxRescans {
-		t.wakeJanitor()
-	}
+	t.holds--
+	t.tidy()
 }
-
-const maxRescans = 120

@@ -2,7 +2,6 @@ package shm
 
 import (
 	"fmt"
-	"math/bits"
 	"os"
 	"sync/atomic"
 	"unsafe"
@@ -14,6 +13,8 @@ const (
 	segmentSize = int(unsafe.Sizeof(segment{}))
 	sizeSeals   = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 )
+
+var errNearLimit = fmt.Errorf("too near a limit on this process's memory: %w", unix.ENOMEM)
 
 // newSegment makes and maps a segment. The caller closes the descriptor.
 func newSegment() (*segment, int, error) {
@@ -55,20 +56,13 @@ func checkSegment(fd int) error {
 	return nil
 }
 
-// maxMapped keeps segments from using up a 32-bit address space, where the next
-// growth of the heap would end the program. There it is about 1 GiB.
-const maxMapped = 32 << (bits.UintSize / 64 * 20)
-
-var mapped atomic.Int32
-
 func mapSegment(fd int) (*segment, error) {
-	if mapped.Add(1) > maxMapped {
-		mapped.Add(-1)
-		return nil, os.NewSyscallError("mmap", unix.ENOMEM)
+	if !admitSegment() {
+		return nil, errNearLimit
 	}
 	p, err := unix.MmapPtr(fd, 0, nil, uintptr(segmentSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
-		mapped.Add(-1)
+		releaseSegment()
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	// The mapping is sparse. Huge pages or a core dump would fill it.
@@ -80,7 +74,7 @@ func mapSegment(fd int) (*segment, error) {
 
 func (s *segment) unmap() {
 	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(segmentSize))
-	mapped.Add(-1)
+	releaseSegment()
 }
 
 func bytesOf[T any](p *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p)) }
@@ -104,22 +98,22 @@ func (c *cell) loadWhere() (position, length uint32) {
 
 func (c *cell) first() *byte { return (*byte)(unsafe.Pointer(c)) }
 
-// ring writes one byte to a bell. If the socket is full, a ring is waiting
-// already, and if it is broken, its reader will find out.
-func ring(fd int) {
+// sendRing writes one ring to a socket, without entering the scheduler.
+func sendRing(fd int) unix.Errno {
 	token := byte(tokenRing)
-	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&token)), 1,
+	_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&token)), 1,
 		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	return errno
 }
 
-// hungUp reports whether either end has shut the socket down.
-func hungUp(fd int) bool {
+// hungUp reports whether either end has shut the socket down. It fails under an
+// RLIMIT_NOFILE of 0, for one.
+func hungUp(fd int) (bool, error) {
 	p := unix.PollFd{Fd: int32(fd), Events: unix.POLLRDHUP}
 	var now unix.Timespec
-	for {
-		n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
-		if errno != unix.EINTR {
-			return errno != 0 || n > 0
-		}
+	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	if errno != 0 {
+		return false, errno
 	}
+	return p.Revents&(unix.POLLRDHUP|unix.POLLHUP) != 0, nil
 }

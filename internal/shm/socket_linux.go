@@ -4,6 +4,9 @@ import (
 	"errors"
 	"io"
 	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,6 +16,61 @@ const (
 	tokenRing    = 'r'
 	tokenSegment = 's' // comes with a descriptor
 )
+
+// maxRingsPerDrain is the most rings that may lie unread in a socket. The netpoller
+// is edge-triggered and needs no read, and each read would wake the peer's
+// netpoller to say that it can write.
+const maxRingsPerDrain = 32
+
+// ringCharge is a generous guess at what one ring takes of a send buffer.
+const ringCharge = 4 << 10
+
+// socket is a non-blocking descriptor in the runtime's poller.
+type socket struct {
+	fd   int // valid until file is closed
+	file *os.File
+	raw  syscall.RawConn
+
+	// ringsPerDrain is how many rings may lie unread. The peer's send buffer, which
+	// has the same default as ours, must hold them.
+	ringsPerDrain uint32
+
+	retrying atomic.Bool // a goroutine will ring
+}
+
+func newSocket(fd int) *socket {
+	file := os.NewFile(uintptr(fd), "sdpnet")
+	raw, _ := file.SyscallConn()                                         // fails only for a nil file
+	buffer, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) // if unknown, every ring is read
+	return &socket{fd: fd, file: file, raw: raw, ringsPerDrain: uint32(min(max(buffer/ringCharge, 1), maxRingsPerDrain))}
+}
+
+// ring wakes whoever waits on the other end. The caller has cleared the word that
+// asked for it, so nobody else will: a ring that fails is tried again until it
+// goes through or the socket ends.
+func (s *socket) ring() {
+	if !rang(s.fd) && !s.retrying.Swap(true) {
+		go s.retryRing()
+	}
+}
+
+// rang rings, and reports whether that went through or nobody is left to hear it.
+func rang(fd int) bool {
+	errno := sendRing(fd)
+	return errno == 0 || errno == unix.EPIPE || errno == unix.ECONNRESET
+}
+
+func (s *socket) retryRing() {
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		time.Sleep(pause)
+		s.retrying.Store(false)
+		done := true
+		_ = s.raw.Control(func(fd uintptr) { done = rang(int(fd)) }) // fails once the socket is closed
+		if done || s.retrying.Swap(true) {
+			return
+		}
+	}
+}
 
 var errNoDescriptor = os.NewSyscallError("receiving a descriptor", unix.EMFILE)
 
@@ -42,7 +100,7 @@ func receive(sock int, p []byte) (n, fd int, err error) {
 }
 
 // receiveFull fills p, waiting until the socket's deadline.
-func (s socket) receiveFull(p []byte) (fd int, err error) {
+func (s *socket) receiveFull(p []byte) (fd int, err error) {
 	fd = -1
 	waitErr := s.raw.Read(func(uintptr) bool {
 		for len(p) > 0 {

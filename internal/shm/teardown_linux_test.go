@@ -39,7 +39,7 @@ func TestLateNotifyLeavesTheSlotsNextLinkArmed(t *testing.T) {
 	require.Same(t, old.link.slot, c.link.slot)
 
 	// Keep the real poller out, so that only the late call notifies.
-	r.dialer.entry.Close()
+	(*r.dialer.lanes.Load())[0].entry.Close()
 	c.link.Start(notifyFunc(func() { c.link.Arm(link.Message) }))
 	require.True(t, c.link.Arm(link.Message))
 	old.link.notify()
@@ -72,18 +72,11 @@ func TestLingeringDescriptorHoldsUpNoCall(t *testing.T) {
 	require.False(t, s.link.PrepareSleep(link.Message))
 
 	c.link.Close(link.Graceful)
+	r.letGo()
 	r.dialer.Retire()
 	ended := make(chan struct{})
 	r.listener.OnEnd(func() { close(ended) })
 	finishes(t, "the trunk's end", func() { <-ended })
 	finishes(t, "Close", func() { s.link.Close(link.Graceful) })
 	finishes(t, "Retire", r.listener.Retire)
-}
-
-func TestMappingsAreLimited(t *testing.T) {
-	mapped.Add(maxMapped)
-	_, _, err := newSegment()
-	mapped.Add(-maxMapped)
-	require.ErrorIs(t, err, unix.ENOMEM)
-	checkWorks(t, newRig(t, 0))
 }

@@ -4,21 +4,24 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/bits"
+	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sdpnet/sdpnet/internal/cpu"
-	"github.com/sdpnet/sdpnet/internal/poller"
 )
+
+// handshakeLimit bounds each end's wait for the other in a handshake, when
+// nothing else does.
+const handshakeLimit = 10 * time.Second
 
 // role is what differs between the two ends of a trunk. A [Dialer] and a
 // [Listener] are the roles.
 type role interface {
-	// unclaimed deals with a signal for a slot that has no link at this end.
+	// unclaimed deals with a signal for a slot that has no link at this end. It
+	// runs in a poller, so it must not block.
 	unclaimed(s *slot)
 	// checkAnnouncement acts on the word that the peer writes in our header. It
 	// reports whether that word says that the socket holds a descriptor.
@@ -38,26 +41,32 @@ type role interface {
 
 // trunk is one end of what a dialing process and a listener share.
 type trunk struct {
-	role         role
-	side         side
-	sock         socket
-	bell         bell
-	entry        *poller.Entry
+	role  role
+	side  side
+	terms terms
+	sock  *socket
+	bell  bell
+
+	// The first segment's header, which holds the announcements.
 	ours, theirs *trunkSide
 
-	blocks atomic.Pointer[[]*block] // replaced, never changed
-
-	// The poller's own.
-	sleeping bool
-	arms     atomic.Uint32 // since the socket was last drained
+	// These grow under mu. The slices are replaced, never changed.
+	blocks atomic.Pointer[[]*block]
+	lanes  atomic.Pointer[[]*lane]
 
 	dead  atomic.Bool // the socket has ended
 	cause error       // what a link gives then; set before dead
 
 	retired atomic.Bool // takes no more dials
 
+	// Every message reads the fields above, so those that change stand apart.
+	_ [lineSize]byte
+
+	arms atomic.Uint32 // how often a lane has asked for the doorbell since the socket was last read
+
+	// mu is never held across a call that maps, unmaps or frees memory.
 	mu      sync.Mutex
-	links   int
+	holds   int  // links, and goroutines that use the mappings without one
 	running bool // its goroutine has not returned
 	freed   bool
 	onEnd   func()
@@ -65,118 +74,103 @@ type trunk struct {
 }
 
 // block is a mapped segment, and our private record of its slots.
-type block [slotsPerSegment]slot
+type block struct {
+	seg  *segment
+	lane *lane
+
+	// Where the peer's lane for this segment takes its signals.
+	peerReady    *atomic.Uint64
+	peerSleeping *atomic.Uint32
+
+	slots [slotsPerSegment]slot
+}
 
 type slot struct {
-	seg   *segment
+	block *block
 	index int // in the trunk
 	link  atomic.Pointer[Link]
 
+	// leftover is the bytes of ring budget that the slot's last link has left.
+	leftover atomic.Uint32
+
+	// unanswered counts the signals that the listener has yet to look at.
+	unanswered atomic.Uint32
+
+	generation uint32 // of the dialer's last use; it belongs to whoever took the slot
+
 	// Under trunk.mu.
-	generation uint32
-	listed     bool // with the janitor
-	stale      bool // free, and may still hold pages
+	listed bool // with the janitor
+	stale  bool // free, and may still hold pages
 }
 
-func (s *slot) control() *control { return &s.seg.controls[s.index%slotsPerSegment] }
+func (s *slot) control() *control { return &s.block.seg.controls[s.index%slotsPerSegment] }
 
 // init makes t the owner of its arguments. The caller starts run.
-func (t *trunk) init(r role, us side, sock, direct socket, first *segment) {
-	t.role, t.side, t.sock, t.running = r, us, sock, true
+func (t *trunk) init(r role, us side, agreed terms, sock, direct *socket, first *segment) {
+	t.role, t.side, t.terms, t.sock, t.running = r, us, agreed, sock, true
 	t.bell.socket = direct
 	t.bell.rungFn = t.bell.rung
 	t.ours, t.theirs = &first.header.sides[us], &first.header.sides[us.other()]
 	t.blocks.Store(new([]*block))
+	t.lanes.Store(new([]*lane))
 	t.addBlock(first)
-	t.entry = poller.NewEntry((*source)(t))
+}
+
+// appendTo replaces the slice that p points to with a longer one.
+func appendTo[T any](p *atomic.Pointer[[]T], item T) {
+	longer := append(slices.Clip(*p.Load()), item)
+	p.Store(&longer)
 }
 
 func (t *trunk) addBlock(seg *segment) *block {
-	old := *t.blocks.Load()
-	b := new(block)
-	for i := range b {
-		b[i].seg, b[i].index = seg, len(old)*slotsPerSegment+i
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	b, index := &block{seg: seg}, len(*t.blocks.Load())
+	for i := range b.slots {
+		b.slots[i].block, b.slots[i].index = b, index*slotsPerSegment+i
 	}
-	blocks := append(old[:len(old):len(old)], b)
-	t.blocks.Store(&blocks)
+
+	peerLanes, first := t.terms.lanes[t.side.other()], seg
+	if index >= peerLanes {
+		first = (*t.blocks.Load())[index%peerLanes].seg
+	}
+	theirs := &first.header.sides[t.side.other()]
+	b.peerReady, b.peerSleeping = &theirs.ready[index/peerLanes], &theirs.sleeping
+
+	ourLanes := t.terms.lanes[t.side]
+	if index < ourLanes {
+		ln := newLane(t, &seg.header.sides[t.side])
+		if t.dead.Load() {
+			ln.entry.Close() // run has closed the others
+		}
+		appendTo(&t.lanes, ln)
+	}
+	b.lane = (*t.lanes.Load())[index%ourLanes]
+	appendTo(&b.lane.blocks, b)
+	appendTo(&t.blocks, b)
 	return b
-}
-
-// signal puts s in the peer's ready set.
-func (t *trunk) signal(s *slot) {
-	t.theirs.ready[s.index/slotsPerSegment].Or(1 << (s.index % slotsPerSegment))
-	if t.theirs.sleeping.Load() != 0 && t.theirs.sleeping.Swap(0) != 0 {
-		ring(t.sock.fd)
-	}
-}
-
-// source is a trunk as the poller sees it.
-type source trunk
-
-func (s *source) Poll() (hit bool) {
-	t := (*trunk)(s)
-	if t.sleeping {
-		t.sleeping = false
-		t.ours.sleeping.Store(0)
-	}
-	for i, b := range *t.blocks.Load() {
-		if t.ours.ready[i].Load() == 0 {
-			continue
-		}
-		set := t.ours.ready[i].Swap(0)
-		hit = true
-		// Overlap the cache misses of a batch.
-		for set := set; set != 0; set &= set - 1 {
-			if l := b[bits.TrailingZeros64(set)].link.Load(); l != nil {
-				if c := l.awaited.Load(); c != nil {
-					cpu.PrefetchRead(c.first())
-				}
-			}
-		}
-		for ; set != 0; set &= set - 1 {
-			s := &b[bits.TrailingZeros64(set)]
-			if l := s.link.Load(); l != nil {
-				l.notify()
-			} else {
-				t.role.unclaimed(s)
-			}
-		}
-	}
-	return hit
-}
-
-func (s *source) Sleep() bool {
-	t := (*trunk)(s)
-	t.sleeping = true
-	t.arms.Add(1)
-	t.ours.sleeping.Store(1)
-	for i := range *t.blocks.Load() {
-		if t.ours.ready[i].Load() != 0 {
-			return false
-		}
-	}
-	return true
 }
 
 // run waits on the trunk's socket until it ends.
 func (t *trunk) run() {
 	var cause error
 	err := t.sock.raw.Read(func(uintptr) bool {
-		if cause = t.readNews(); cause == nil {
-			t.entry.Rung()
-			if hungUp(t.sock.fd) {
-				cause = io.EOF
-			}
-		}
+		cause = t.serve()
 		return cause != nil
 	})
 	if err != nil {
-		cause = fmt.Errorf("waiting on the trunk: %s: %w", err.Error(), unix.ECONNRESET)
+		cause = brokenSocket(err)
 	}
 	t.retired.Store(true)
 	t.cause = cause
+	t.mu.Lock()
 	t.dead.Store(true)
-	t.entry.Close()
+	t.mu.Unlock()
+	for _, ln := range *t.lanes.Load() {
+		ln.entry.Close()
+	}
+	// For any other cause the peer must not hear of the end before each link has
+	// been reset, or it would take it for our death, and perhaps for end of file.
 	if errors.Is(cause, io.EOF) {
 		_ = unix.Shutdown(t.sock.fd, unix.SHUT_RDWR)
 	}
@@ -192,25 +186,64 @@ func (t *trunk) run() {
 	}
 }
 
-// readNews reads the socket if there is a reason to.
-func (t *trunk) readNews() error {
-	if !t.role.checkAnnouncement() && t.arms.Load() < ringsPerDrain {
-		return nil
+// brokenSocket is the cause for links whose peer may well be alive and writing.
+func brokenSocket(err error) error {
+	return fmt.Errorf("waiting on the trunk: %s: %w", err.Error(), unix.ECONNRESET)
+}
+
+// serve deals with a wake-up from the socket. An error ends the trunk, and is
+// io.EOF only if an end has shut the socket down.
+func (t *trunk) serve() error {
+	for first := true; ; first = false {
+		if t.role.checkAnnouncement() || t.arms.Load() >= t.sock.ringsPerDrain {
+			if err := t.readSocket(); err != nil {
+				return err
+			}
+		}
+		served := true
+		for _, ln := range *t.lanes.Load() {
+			if first && ln.ours.sleeping.Load() == 0 {
+				ln.entry.Woken()
+			}
+			served = ln.serve() && served
+		}
+		switch gone, err := hungUp(t.sock.fd); {
+		case gone:
+			return io.EOF
+		case err != nil:
+			// Reading costs the peer a wake-up, but it tells the same.
+			if err := t.readSocket(); err != nil {
+				return err
+			}
+			for _, ln := range *t.lanes.Load() {
+				served = ln.serve() && served // the reading may have taken its ring
+			}
+		}
+		if served {
+			return nil
+		}
+		runtime.Gosched()
 	}
+}
+
+// readSocket takes the rings and the descriptors that lie in the socket.
+func (t *trunk) readSocket() error {
 	t.arms.Store(0)
-	var tokens [8 * ringsPerDrain]byte
-	// More than an honest peer sends. What is left waits for its next ring.
+	var tokens [8 * maxRingsPerDrain]byte
+	// This is more than an honest peer sends. What is left waits for its next ring.
 	for range 2 * maxSegments {
 		n, fd, err := receive(t.sock.fd, tokens[:])
 		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return nil
-		case !errors.Is(err, errNoDescriptor) && (err != nil || n == 0):
-			return io.EOF
-		case err != nil || fd >= 0:
+		case errors.Is(err, errNoDescriptor), err == nil && fd >= 0:
 			if err := t.role.takeDescriptor(fd); err != nil {
 				return err
 			}
+		case errors.Is(err, unix.ECONNRESET), err == nil && n == 0:
+			return io.EOF // a peer that leaves rings unread ends with a reset
+		case err != nil && !errors.Is(err, unix.EINTR):
+			return brokenSocket(err)
 		}
 	}
 	return nil
@@ -218,8 +251,8 @@ func (t *trunk) readNews() error {
 
 func (t *trunk) notifyAll() {
 	for _, b := range *t.blocks.Load() {
-		for i := range b {
-			if l := b[i].link.Load(); l != nil {
+		for i := range b.slots {
+			if l := b.slots[i].link.Load(); l != nil {
 				l.notify()
 			}
 		}
@@ -240,27 +273,30 @@ func (t *trunk) OnEnd(f func()) {
 // Retired reports whether the trunk takes no more dials.
 func (t *trunk) Retired() bool { return t.retired.Load() }
 
-func (t *trunk) dropLink() {
+// hold keeps the mappings until dropHold. The caller has a hold already, or runs
+// in one of the trunk's lanes.
+func (t *trunk) hold() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.links--
+	t.holds++
+}
+
+func (t *trunk) dropHold() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.holds--
 	t.tidy()
 }
 
-// tidy takes the next step toward freeing a trunk that has no links. The
+// tidy takes the next step toward freeing a trunk that has no holds. The
 // mappings and descriptors outlive the goroutine and every link.
 func (t *trunk) tidy() {
 	switch {
-	case t.links > 0 || t.freed:
+	case t.holds > 0 || t.freed:
 	case !t.running:
 		t.freed = true
 		t.janitor.stop()
-		blocks := *t.blocks.Load()
-		for _, b := range blocks {
-			b[0].seg.unmap()
-		}
-		t.role.released(len(blocks) - 1)
-		go t.closeSockets()
+		go t.free()
 	case t.retired.Load():
 		_ = unix.Shutdown(t.sock.fd, unix.SHUT_RDWR) // run sees that
 	default:
@@ -268,15 +304,19 @@ func (t *trunk) tidy() {
 	}
 }
 
-// closeSockets can block for as long as the peer likes: it closes the descriptors
-// that lie unread in them too, and one may linger. So it runs by itself, and holds
-// the trunk's last share of the quota.
-func (t *trunk) closeSockets() {
+// free can block for as long as the peer likes: closing a socket closes the
+// descriptors that lie unread in it too, and one may linger. So it runs by itself,
+// and holds the trunk's last share of the quota.
+func (t *trunk) free() {
+	blocks := *t.blocks.Load()
+	for _, b := range blocks {
+		b.seg.unmap()
+		for i := range b.slots {
+			b.slots[i].dropLeftover()
+		}
+	}
+	t.role.released(len(blocks) - 1)
 	t.sock.file.Close()
 	t.bell.file.Close()
 	t.role.released(1)
 }
-
-// handshakeLimit bounds each end's wait for the other in a handshake, when
-// nothing else does.
-const handshakeLimit = 10 * time.Second

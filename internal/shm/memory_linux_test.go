@@ -1,0 +1,111 @@
+package shm
+
+import (
+	"bytes"
+	"io"
+	"math"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// replace sets a variable of the package for one test, once earlier tests' trunks
+// have given everything back.
+func replace[T any](t *testing.T, variable *T, value T) {
+	allBack := func() bool { return admitted.Load() == 0 && ringBytes.Load() == 0 }
+	until(t, "earlier trunks are freed", allBack)
+	old := *variable
+	*variable = value
+	t.Cleanup(func() {
+		until(t, "the test's trunks are freed", allBack)
+		*variable = old
+	})
+}
+
+func limitTo(t *testing.T, bytes, mappings int64) {
+	replace(t, &memoryLimits, func() host.Memory { return host.Memory{Bytes: bytes, Mappings: mappings} })
+}
+
+func TestMappingsAreLimited(t *testing.T) {
+	limitTo(t, math.MaxInt64, 4*2)
+	r := newRig(t, 0)
+	_, _, err := newSegment()
+	require.ErrorIs(t, err, unix.ENOMEM)
+
+	a, b := socketPair(t)
+	done := welcome(t.Context(), b, 0, acceptAll{})
+	_, _, err = Connect(t.Context(), a, Route{}, 0)
+	require.ErrorIs(t, err, setup.RefusedMemory)
+	<-done
+	checkWorks(t, r)
+}
+
+func TestLinksFollowTheMemoryLimit(t *testing.T) {
+	const allowed = 101 // two segments, 49 connections, and one more dialer's link
+	limitTo(t, 2*allowed*linkMemory, math.MaxInt64)
+	r := newRig(t, 0)
+	for range 48 {
+		r.streams(t)
+	}
+	c, s := r.connect(t)
+	_, err := r.dial(t.Context())
+	require.ErrorIs(t, err, setup.RefusedMemory)
+	c.link.Close(link.Graceful)
+	s.link.Close(link.Graceful)
+	checkWorks(t, r)
+}
+
+// fillRing commits messages until the bulk ring is full, and returns their bytes.
+func fillRing(l *Link) (n int) {
+	for b := l.Reserve(maxMessage); b != nil; b = l.Reserve(maxMessage) {
+		l.Commit(copy(b, bytes.Repeat([]byte{1}, len(b))), false)
+		n += len(b)
+	}
+	return n
+}
+
+func TestRingsShareABudget(t *testing.T) {
+	replace(t, &ringBudget, func() int64 { return bulkSize - minRing })
+	r := newRig(t, 0)
+	first, firstPeer := r.connect(t)
+	second, secondPeer := r.connect(t)
+	require.Greater(t, fillRing(first.link), bulkSize-2*maxMessage)
+	require.InDelta(t, minRing, fillRing(second.link), 4*lineSize)
+	require.LessOrEqual(t, second.link.Memory(), max(minRing, pageSize)+pageSize)
+	checkWorks(t, r)
+
+	// The pages of a closed link are in use until its peer has closed too.
+	first.link.Close(link.Graceful)
+	r.dialer.trunk.sweep()
+	require.EqualValues(t, bulkSize-minRing, ringBytes.Load())
+	firstPeer.link.Close(link.Graceful)
+	seg := first.link.slot.block.seg
+	until(t, "the ring is back", func() bool { return ringBytes.Load() == 0 && resident(t, bytesOf(&seg.bulk[0])) == 0 })
+	second.link.Close(link.Graceful)
+	secondPeer.link.Close(link.Graceful)
+}
+
+func TestRingComesBackAfterALongStall(t *testing.T) {
+	r := newRig(t, 0)
+	writer, reader := r.connect(t)
+	c := writer.stream()
+	defer c.Abort()
+	data := make([]byte, bulkSize/2)
+	_, err := c.Write(data)
+	require.NoError(t, err)
+	// The reader has no engine yet, so nothing takes the bytes in.
+	until(t, "the janitor gives up", func() bool {
+		r.dialer.trunk.sweep()
+		return writer.link.trimWaits.Load()
+	})
+	s := reader.stream()
+	defer s.Abort()
+	_, err = io.ReadFull(s, data)
+	require.NoError(t, err)
+	until(t, "the ring is back", func() bool { return resident(t, bytesOf(writer.link.outBulk)) == 0 })
+}
