@@ -16,7 +16,7 @@ linters:
         - (*net.TCPListener).Close
         - (*net.UnixListener).Close
         - (*os.File).Close
-        - (*github.com/sdpnet/sdpnet.conn).Close
+        - (*github.com/sdpnet/sdpnet.handle).Close
         - (*github.com/sdpnet/sdpnet/cm.UnixListener).Close
         - golang.org/x/sys/unix.Close
         - fmt.Fprint

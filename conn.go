@@ -1,15 +1,17 @@
 package sdpnet
 
 import (
+	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"runtime"
 	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -33,132 +35,148 @@ type Conn interface {
 var (
 	_ Conn = (*net.TCPConn)(nil)
 	_ Conn = (*conn)(nil)
+	_ Conn = (*anchoredConn)(nil)
 )
 
-// conn is a connection on a fast path. Only the user refers to it, so that the
-// garbage collector can close it. It must never offer NetConn or SyscallConn:
-// whatever used them would go around the stream.
-type conn struct {
-	stream *sdp.Conn
-	*connState
-	cleanup runtime.Cleanup
+// carrier is what direct and anchored streams have in common.
+type carrier interface {
+	io.ReadWriteCloser
+	stream.Lender
+	inspect.ConnSource
+	WriteBuffers(bufs [][]byte) (int, error)
+	CloseRead() error
+	CloseWrite() error
+	SetDeadline(t time.Time) error
+	SetReadDeadline(t time.Time) error
+	SetWriteDeadline(t time.Time) error
+	SetLinger(seconds int) error
 }
 
-// connState is the part of a conn that outlives it.
-type connState struct {
-	record        inspect.ConnRecord
+// handle gives a stream package net's addresses and errors. Only the user refers to
+// it, so that the garbage collector can close it. It must never offer NetConn:
+// whatever used that would go around the stream.
+type handle struct {
+	carrier carrier
+	record  *inspect.ConnRecord // outlives the handle
+	cleanup runtime.Cleanup
+
 	network       string
 	local, remote net.Addr
 	shmMiss       error // why not shared memory, on RDMA
-
-	keepAliveOff  atomic.Bool
-	keepAliveIdle atomic.Int64
-
-	addrs [2]net.TCPAddr // what local and remote point to, unless they are Unix
-	ips   [2][16]byte
 }
 
-const defaultKeepAlive = 15 * time.Second
-
-// newConn wraps c, which has TCP addresses.
-func newConn(c cm.Conn, network string) *conn {
-	s := &connState{network: network}
-	s.local, s.remote = s.tcpAddr(0, c.Local), s.tcpAddr(1, c.Remote)
-	return s.wrap(c)
+// open starts h, which is a field of a connection and has its addresses.
+func (h *handle) open(c carrier, t setup.Transport) {
+	h.carrier = c
+	_, anchored := c.(*stream.Stream)
+	h.record = &inspect.ConnRecord{Source: c, Transport: t, Anchored: anchored, Local: h.local, Remote: h.remote}
+	h.record.Add()
+	h.cleanup = runtime.AddCleanup(h, closeForgotten, h.record)
 }
 
-func (s *connState) tcpAddr(i int, a netip.AddrPort) *net.TCPAddr {
-	s.ips[i] = a.Addr().As16()
-	ip := s.ips[i][:]
-	if a.Addr().Is4() {
-		ip = ip[12:]
-	}
-	s.addrs[i] = net.TCPAddr{IP: ip, Port: int(a.Port()), Zone: a.Addr().Zone()}
-	return &s.addrs[i]
-}
-
-func (s *connState) wrap(c cm.Conn) *conn {
-	s.keepAliveIdle.Store(int64(defaultKeepAlive))
-	s.record = inspect.ConnRecord{Source: c.Stream, RDMA: c.RDMA, Local: s.local, Remote: s.remote}
-	s.record.Add()
-	w := &conn{stream: c.Stream, connState: s}
-	w.cleanup = runtime.AddCleanup(w, closeForgotten, s)
-	return w
-}
-
-func closeForgotten(s *connState) {
+func closeForgotten(r *inspect.ConnRecord) {
 	go func() { // Close may wait, and cleanups must not
-		if s.record.Source.(*sdp.Conn).Close() == nil {
-			s.record.Remove()
+		if r.Source.(carrier).Close() == nil {
+			r.Remove()
 		}
 	}()
 }
 
-func (c *conn) transport() Transport {
-	if c.record.RDMA {
-		return RDMA
-	}
-	return SHM
-}
-
-// opError is the one place where the engine's errors become package net's.
-func (c *conn) opError(op, call string, err error) error {
+// opError is the one place where a stream's errors become package net's.
+func (h *handle) opError(op, call string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: syscallError(call, err)}
+	return &net.OpError{Op: op, Net: h.network, Source: h.local, Addr: h.remote, Err: syscallError(call, err)}
 }
 
-func (c *conn) Read(p []byte) (int, error) {
-	n, err := c.stream.Read(p)
+func (h *handle) Read(p []byte) (int, error) {
+	n, err := h.carrier.Read(p)
 	if err != nil && !isEOF(err) {
-		err = c.opError("read", "read", err)
+		err = h.opError("read", "read", err)
 	}
-	runtime.KeepAlive(c)
+	runtime.KeepAlive(h)
 	return n, err
 }
 
-func (c *conn) Write(p []byte) (int, error) {
-	n, err := c.stream.Write(p)
+func (h *handle) Write(p []byte) (int, error) {
+	n, err := h.carrier.Write(p)
 	if err != nil {
-		err = c.opError("write", "write", err)
+		err = h.opError("write", "write", err)
 	}
-	runtime.KeepAlive(c)
+	runtime.KeepAlive(h)
 	return n, err
 }
 
-func (c *conn) Close() error {
-	if err := c.stream.Close(); err != nil {
-		return c.opError("close", "close", err)
+func (h *handle) Close() error {
+	err := h.carrier.Close()
+	if !errors.Is(err, net.ErrClosed) {
+		h.cleanup.Stop()
+		h.record.Remove()
 	}
-	c.cleanup.Stop()
-	c.record.Remove()
-	runtime.KeepAlive(c)
-	return nil
+	runtime.KeepAlive(h)
+	return h.opError("close", "close", err)
 }
 
-func (c *conn) CloseRead() error  { return c.opError("close", "shutdown", c.stream.CloseRead()) }
-func (c *conn) CloseWrite() error { return c.opError("close", "shutdown", c.stream.CloseWrite()) }
+func (h *handle) CloseRead() error  { return h.opError("close", "shutdown", h.carrier.CloseRead()) }
+func (h *handle) CloseWrite() error { return h.opError("close", "shutdown", h.carrier.CloseWrite()) }
 
-func (c *conn) LocalAddr() net.Addr  { return c.local }
-func (c *conn) RemoteAddr() net.Addr { return c.remote }
+func (h *handle) LocalAddr() net.Addr  { return h.local }
+func (h *handle) RemoteAddr() net.Addr { return h.remote }
 
 // setError has the local address alone, as package net's does.
-func (c *conn) setError(err error) error {
+func (h *handle) setError(err error) error {
 	if err == nil {
 		return nil
 	}
-	return &net.OpError{Op: "set", Net: c.network, Addr: c.local, Err: err}
+	return &net.OpError{Op: "set", Net: h.network, Addr: h.local, Err: err}
 }
 
-func (c *conn) SetDeadline(t time.Time) error { return c.setError(c.stream.SetDeadline(t)) }
+func (h *handle) SetDeadline(t time.Time) error { return h.setError(h.carrier.SetDeadline(t)) }
 
-func (c *conn) SetReadDeadline(t time.Time) error {
-	return c.setError(c.stream.SetReadDeadline(t))
+func (h *handle) SetReadDeadline(t time.Time) error {
+	return h.setError(h.carrier.SetReadDeadline(t))
 }
 
-func (c *conn) SetWriteDeadline(t time.Time) error {
-	return c.setError(c.stream.SetWriteDeadline(t))
+func (h *handle) SetWriteDeadline(t time.Time) error {
+	return h.setError(h.carrier.SetWriteDeadline(t))
+}
+
+func (h *handle) SetLinger(sec int) error {
+	return h.opError("set", "setsockopt", h.carrier.SetLinger(sec))
+}
+
+// conn is a direct connection. It has no descriptor, and so no SyscallConn.
+type conn struct {
+	handle
+	stream *sdp.Conn
+
+	keepAliveOff  atomic.Bool
+	keepAliveIdle atomic.Int64
+}
+
+const defaultKeepAlive = 15 * time.Second
+
+// newConn wraps made, which has TCP addresses.
+func newConn(made cm.Conn, network string) *conn {
+	c := &conn{handle: handle{network: network, local: net.TCPAddrFromAddrPort(made.Local), remote: net.TCPAddrFromAddrPort(made.Remote)}}
+	return c.start(made)
+}
+
+func newUnixConn(made cm.Conn, local, remote net.Addr) *conn {
+	c := &conn{handle: handle{network: "unix", local: local, remote: remote}}
+	return c.start(made)
+}
+
+func (c *conn) start(made cm.Conn) *conn {
+	c.stream = made.Stream
+	c.keepAliveIdle.Store(int64(defaultKeepAlive))
+	if made.RDMA {
+		c.open(made.Stream, setup.RDMA)
+	} else {
+		c.open(made.Stream, setup.SHM)
+	}
+	return c
 }
 
 func (c *conn) SetReadBuffer(bytes int) error { return c.setError(c.stream.SetReadBuffer(bytes)) }
@@ -168,10 +186,6 @@ func (c *conn) SetWriteBuffer(int) error { return c.setError(c.applyKeepAlive())
 
 func (c *conn) SetNoDelay(noDelay bool) error {
 	return c.opError("set", "setsockopt", c.stream.SetNoDelay(noDelay))
-}
-
-func (c *conn) SetLinger(sec int) error {
-	return c.opError("set", "setsockopt", c.stream.SetLinger(sec))
 }
 
 func (c *conn) SetKeepAlive(keepalive bool) error {
@@ -207,7 +221,7 @@ func (c *conn) startKeepAlive(period time.Duration, config net.KeepAliveConfig) 
 	if !config.Enable {
 		config = net.KeepAliveConfig{Enable: period >= 0, Idle: period}
 	}
-	if c.record.RDMA {
+	if c.record.Transport.Remote() {
 		_ = c.SetKeepAliveConfig(config) // fails only once closed
 	}
 }

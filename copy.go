@@ -4,18 +4,24 @@ import (
 	"io"
 	"net"
 	"runtime"
-	"sync"
+
+	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
 // WriteBuffers writes bufs to c as one Write, and consumes them as
 // bufs.WriteTo(c) would. On a fast path they travel as one message if they fit,
 // and on a TCP connection in one writev.
 func WriteBuffers(c net.Conn, bufs *net.Buffers) (int64, error) {
-	fast, ok := c.(*conn)
-	if !ok {
+	var h *handle
+	switch c := c.(type) {
+	case *conn:
+		h = &c.handle
+	case *anchoredConn:
+		h = &c.handle
+	default:
 		return bufs.WriteTo(c)
 	}
-	n, err := fast.stream.WriteBuffers(*bufs)
+	n, err := h.carrier.WriteBuffers(*bufs)
 	for left := n; len(*bufs) > 0; *bufs = (*bufs)[1:] {
 		first := &(*bufs)[0]
 		if len(*first) > left {
@@ -25,43 +31,35 @@ func WriteBuffers(c net.Conn, bufs *net.Buffers) (int64, error) {
 		left -= len(*first)
 		*first = nil
 	}
-	return int64(n), fast.opError("writev", "writev", err)
+	return int64(n), h.opError("writev", "writev", err)
 }
 
 // ReadFrom reads files and sockets straight into link buffers.
-func (c *conn) ReadFrom(r io.Reader) (int64, error) {
-	n, handled, err := c.fillFrom(r)
+func (h *handle) ReadFrom(r io.Reader) (int64, error) {
+	n, handled, err := stream.FillFrom(h.carrier, r)
 	if !handled {
 		var rest int64
-		rest, err = bufferedCopy(struct{ io.Writer }{c}, r)
+		rest, err = stream.BufferedCopy(h, r)
 		n += rest
 	}
-	runtime.KeepAlive(c)
+	runtime.KeepAlive(h)
 	if isEOF(err) {
 		return n, err
 	}
-	return n, c.opError("readfrom", "write", err)
+	return n, h.opError("readfrom", "write", err)
 }
 
 // WriteTo writes link buffers straight to files and sockets.
-func (c *conn) WriteTo(w io.Writer) (int64, error) {
-	n, handled, err := c.drainTo(w)
+func (h *handle) WriteTo(w io.Writer) (int64, error) {
+	n, handled, err := stream.DrainTo(h.carrier, w, func(err error) error { return h.opError("read", "read", err) })
 	if !handled {
 		var rest int64
-		rest, err = bufferedCopy(struct{ io.Writer }{w}, struct{ io.Reader }{c})
+		rest, err = stream.BufferedCopy(w, struct{ io.Reader }{h})
 		n += rest
 	}
-	runtime.KeepAlive(c)
+	runtime.KeepAlive(h)
 	if isEOF(err) {
 		return n, err
 	}
-	return n, c.opError("writeto", "read", err)
-}
-
-var copyBuffers = sync.Pool{New: func() any { return new([64 << 10]byte) }}
-
-func bufferedCopy(w io.Writer, r io.Reader) (int64, error) {
-	buf := copyBuffers.Get().(*[64 << 10]byte)
-	defer copyBuffers.Put(buf)
-	return io.CopyBuffer(w, r, buf[:])
+	return n, h.opError("writeto", "read", err)
 }

@@ -44,11 +44,12 @@ func (e *PathError) MarshalJSON() ([]byte, error) {
 }
 
 var refusalRemedies = map[setup.Refusal]string{
-	setup.RefusedVersion: "upgrade sdpnet on the older end",
-	setup.RefusedBacklog: "have the server accept faster, or raise ListenConfig.Backlog",
-	setup.RefusedMemory:  "raise the server's ulimit -l and ulimit -n",
-	setup.RefusedAddress: "dial an address that the server listens on",
-	setup.RefusedLimit:   "close some connections",
+	setup.RefusedVersion:   "upgrade sdpnet on the older end",
+	setup.RefusedBacklog:   "have the server accept faster, or raise ListenConfig.Backlog",
+	setup.RefusedMemory:    "raise the server's ulimit -l and ulimit -n",
+	setup.RefusedAddress:   "dial an address that the server listens on",
+	setup.RefusedLimit:     "close some connections",
+	setup.RefusedUnvisited: `dial "tcp", or set SDPNET_DIRECT_FROM_ANY_USER=1 in the server`,
 }
 
 func newPathError(t Transport, err error) *PathError {
@@ -59,24 +60,6 @@ func newPathError(t Transport, err error) *PathError {
 		return &PathError{Transport: t, Cause: "the handshake failed", Remedy: refusalRemedies[r], Err: err}
 	}
 	return &PathError{Transport: t, Cause: "the handshake failed", Err: err}
-}
-
-var (
-	errNotOffered = &setup.Unavailable{Cause: "the network excludes it", Remedy: `use "tcp" or "sdp"`}
-	errNarrowed   = &setup.Unavailable{Cause: "it is turned off", Remedy: "add it to SDPNET_TRANSPORTS and Options.Transports"}
-	errSteered    = &setup.Unavailable{Cause: "the socket is bound to a device or marked, which only TCP honours"}
-	errPlainPeer  = &setup.Unavailable{Cause: "the peer dialed without it", Remedy: "see InfoOf or SDPNET_DEBUG=1 on the dialing side"}
-)
-
-// excluded returns why t may not be tried, or nil.
-func (s *settings) excluded(t Transport) error {
-	switch {
-	case !s.offered.has(t):
-		return errNotOffered
-	case !s.allowed.has(t):
-		return errNarrowed
-	}
-	return nil
 }
 
 // pathErrors is the failure of every path that a call could take.
@@ -101,14 +84,12 @@ func (p pathErrors) Unwrap() []error {
 // Timeout lets *net.OpError report one.
 func (p pathErrors) Timeout() bool { return errors.Is(p, syscall.ETIMEDOUT) }
 
-// misses is why each fast transport was not used, or nil if it was or came later.
-type misses [Other]error
-
-func (m *misses) list(among transportSet) pathErrors {
+// listMisses returns the misses of the transports in among.
+func listMisses(m *setup.Misses, among setup.TransportSet) pathErrors {
 	var list pathErrors
-	for _, t := range fastOrder {
-		if m[t] != nil && among.has(t) {
-			list = append(list, newPathError(t, m[t]))
+	for _, t := range setup.FastOrder {
+		if m[t] != nil && among.Has(t) {
+			list = append(list, newPathError(Transport(t), m[t]))
 		}
 	}
 	return list

@@ -5,23 +5,62 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 	"weak"
 
 	"github.com/sdpnet/sdpnet/internal/inspect"
 	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/physreg"
 )
 
 // Info says which path a connection took, why, and what it has carried.
 type Info struct {
+	// Transport is what [TransportOf] returns.
 	Transport Transport `json:"transport"`
+
+	// Sending and Receiving are where the two directions are now. Each moves to
+	// Transport with its first Write after the connection has shown that it is in use.
+	Sending   Transport `json:"sending"`
+	Receiving Transport `json:"receiving"`
+
+	// Adapter names the RDMA adapter that the stream last moved to.
+	Adapter string `json:"adapter,omitempty"`
+
+	// Moves are the stream's latest changes of path, oldest first.
+	Moves []Move `json:"moves,omitempty"`
+
+	// Paths counts the bytes on each path. It is zero for package net's own types.
+	Paths Paths `json:"paths"`
 
 	// PassedOver says why each faster transport was not used. It is empty for a
 	// connection that this package did not make.
 	PassedOver []*PathError `json:"passed_over,omitempty"`
 
-	// Counters are zero unless Transport is SHM or RDMA.
+	// Counters are zero for package net's own types. They count bytes on every path.
 	Counters Counters `json:"counters"`
+}
+
+// A Move is a stream's change of path.
+type Move struct {
+	Time  time.Time `json:"time"`
+	To    Transport `json:"to"`
+	Cause string    `json:"cause"`
+}
+
+// Paths counts the bytes that a program has written and read on each path. Those
+// that were sent again after a link failed count once, for that link.
+type Paths struct {
+	TCP  PathBytes `json:"tcp"`
+	SHM  PathBytes `json:"shm"`
+	RDMA PathBytes `json:"rdma"`
+}
+
+// PathBytes counts the bytes on one path.
+type PathBytes struct {
+	Sent     uint64 `json:"sent"`
+	Received uint64 `json:"received"`
 }
 
 // Counters describe the traffic of a connection, or of a process.
@@ -39,18 +78,37 @@ type Counters struct {
 // InfoOf describes c, also after Close. It sees through wrappers as
 // [TransportOf] does.
 func InfoOf(c net.Conn) Info {
-	info := Info{Transport: TransportOf(c)}
-	var m misses
+	t := TransportOf(c)
+	var m setup.Misses
 	switch c := unwrap(c).(type) {
+	case *anchoredConn:
+		return infoFrom(c.stream.Status(), c.shmMiss)
 	case *conn:
-		m[SHM] = c.shmMiss
-		info.Counters = Counters(c.stream.Counters())
+		t := c.record.Transport
+		st := stream.Status{Chosen: t, Offered: t, Sending: t, Receiving: t, Counters: c.stream.Counters()}
+		st.Paths[t] = stream.PathBytes{Sent: st.Counters.BytesSent, Received: st.Counters.BytesReceived}
+		return infoFrom(st, c.shmMiss)
 	case *net.TCPConn:
 		m = recall(c)
 	case *net.UnixConn:
 		m = recall(c)
 	}
-	info.PassedOver = m.list(fastTransports)
+	return Info{Transport: t, Sending: t, Receiving: t, PassedOver: listMisses(&m, setup.FastTransports)}
+}
+
+func infoFrom(st stream.Status, shmMiss error) Info {
+	m := setup.Misses{SHM: shmMiss}
+	m[st.Offered] = st.Why
+	info := Info{
+		Transport: Transport(st.Chosen), Sending: Transport(st.Sending), Receiving: Transport(st.Receiving),
+		Adapter:    st.Adapter,
+		Paths:      Paths{PathBytes(st.Paths[TCP]), PathBytes(st.Paths[SHM]), PathBytes(st.Paths[RDMA])},
+		PassedOver: listMisses(&m, setup.FastTransports),
+		Counters:   Counters(st.Counters),
+	}
+	for _, move := range st.Moves {
+		info.Moves = append(info.Moves, Move{move.Time, Transport(move.To), move.Cause})
+	}
 	return info
 }
 
@@ -89,11 +147,11 @@ func ReadStats() Stats {
 	}
 }
 
-// reasons maps a weak pointer to a kernel connection to its *misses. A fallback
+// reasons maps a weak pointer to a kernel connection to its *setup.Misses. A fallback
 // is package net's own type, so it has nowhere to keep them.
 var reasons sync.Map
 
-func remember(c net.Conn, m *misses) {
+func remember(c net.Conn, m *setup.Misses) {
 	switch c := c.(type) {
 	case *net.TCPConn:
 		rememberFor(c, m)
@@ -102,15 +160,15 @@ func remember(c net.Conn, m *misses) {
 	}
 }
 
-func rememberFor[T any](c *T, m *misses) {
+func rememberFor[T any](c *T, m *setup.Misses) {
 	key := weak.Make(c)
 	reasons.Store(key, m)
 	runtime.AddCleanup(c, func(key weak.Pointer[T]) { reasons.Delete(key) }, key)
 }
 
-func recall[T any](c *T) misses {
+func recall[T any](c *T) setup.Misses {
 	if m, ok := reasons.Load(weak.Make(c)); ok {
-		return *m.(*misses)
+		return *m.(*setup.Misses)
 	}
-	return misses{}
+	return setup.Misses{}
 }

@@ -5,9 +5,12 @@ import (
 	"errors"
 	"net"
 	"os"
-	"runtime"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/poller"
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Listen announces on a local address, as net.Listen does. On "tcp" it serves
@@ -31,9 +34,9 @@ type Listener interface {
 	SetDeadline(t time.Time) error
 
 	// File returns a copy of the kernel's listening socket. A process that
-	// inherits it can Upgrade it, and takes over the fast paths once this
-	// listener has closed. Unlike package net's, the copy stays in non-blocking
-	// mode when its Fd method is called, as by os/exec.
+	// inherits it can Upgrade it, and serves on the fast paths the connections that
+	// it accepts. Unlike package net's, the copy stays in non-blocking mode when its
+	// Fd method is called, as by os/exec.
 	File() (*os.File, error)
 }
 
@@ -52,8 +55,9 @@ type ListenConfig struct {
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 
-	// Backlog is the most fast connections that may wait for Accept. Further
-	// dialers are refused, and under "tcp" go on to TCP. The default is 4096.
+	// Backlog is the most direct connections that may wait for Accept. Further
+	// direct dialers are refused. The default is 4096. Connections that were dialed
+	// on the network "tcp" wait in the kernel's queue.
 	Backlog int
 
 	Options Options
@@ -72,7 +76,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	} else if offered == 0 {
 		return lc.plain().Listen(ctx, network, address)
 	}
-	s, err := lc.Options.resolve(offered)
+	cfg, err := lc.Options.resolve(offered)
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
@@ -83,7 +87,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		}
 		return nil, err
 	}
-	l, err := lc.upgrade(tcp.(*net.TCPListener), network, s)
+	l, err := lc.upgrade(tcp.(*net.TCPListener), network, cfg)
 	if err != nil {
 		tcp.Close()
 	}
@@ -95,75 +99,33 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 // which must not be used again. On an error, l is still the caller's.
 // lc.Control is not used.
 func (lc *ListenConfig) Upgrade(l *net.TCPListener) (net.Listener, error) {
-	s, err := lc.Options.resolve(allTransports)
+	cfg, err := lc.Options.resolve(setup.AllTransports)
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: "tcp", Err: err}
 	}
 	if err := l.SetDeadline(time.Time{}); err != nil {
 		return nil, err
 	}
-	return lc.upgrade(l, "tcp", s)
+	upgraded, err := lc.upgrade(l, "tcp", cfg)
+	if ours, ok := upgraded.(*listener); ok {
+		ours.announcer.Share()
+	}
+	return upgraded, err
 }
 
-func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, s *settings) (net.Listener, error) {
-	if s.Fallback && (s.allowed&fastTransports == 0 || runtime.GOOS != "linux") {
-		s.Log.Debug("sdpnet: listening on TCP only", "address", tcp.Addr())
+func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, cfg *setup.Config) (net.Listener, error) {
+	s := lc.newListenerState(cfg, network, tcp)
+	if cfg.Fallback && (cfg.Allowed&setup.FastTransports == 0 || cfg.ExcludedPort(host.AddrPort(s.addr).Port()) != nil || poller.InBubble()) {
+		cfg.Log.Debug("sdpnet: listening on TCP only", "address", s.addr)
 		return tcp, nil
 	}
-	m := newMerger(lc, s, network, tcp.Addr())
-	m.plain = tcp
-	if err := m.startFastPaths(tcp); err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Addr: tcp.Addr(), Err: err}
+	switch err := s.announce(tcp); {
+	case err == nil:
+		return s.start(), nil
+	case cfg.Fallback:
+		cfg.Log.Debug("sdpnet: listening on TCP only", "address", s.addr, "reason", err)
+		return tcp, nil
+	default:
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: s.addr, Err: err}
 	}
-	return m.start(), nil
-}
-
-// listener is the user's handle on a merger. Nothing else refers to it, so that
-// the garbage collector can close it.
-type listener struct {
-	m       *merger
-	cleanup runtime.Cleanup
-}
-
-func newListener(m *merger) *listener {
-	l := &listener{m: m}
-	l.cleanup = runtime.AddCleanup(l, func(m *merger) { go func() { _ = m.close() }() }, m)
-	return l
-}
-
-func (l *listener) opError(op string, err error) error {
-	if err == nil {
-		return nil
-	}
-	if inner, ok := err.(*net.OpError); ok { //nolint:errorlint // the socket's own, which has our address
-		err = inner.Err
-	}
-	return &net.OpError{Op: op, Net: l.m.network, Addr: l.m.addr, Err: err}
-}
-
-func (l *listener) Accept() (net.Conn, error) {
-	c, err := l.m.accept()
-	return c, l.opError("accept", err)
-}
-
-func (l *listener) Close() error {
-	l.cleanup.Stop()
-	return l.opError("close", l.m.close())
-}
-
-func (l *listener) Addr() net.Addr { return l.m.addr }
-
-func (l *listener) SetDeadline(t time.Time) error {
-	defer runtime.KeepAlive(l)
-	return l.m.setDeadline(t)
-}
-
-func (l *listener) File() (*os.File, error) {
-	defer runtime.KeepAlive(l)
-	f, err := l.m.plain.File()
-	if err != nil {
-		return nil, err
-	}
-	f, err = keepNonBlocking(f)
-	return f, l.opError("file", err)
 }

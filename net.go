@@ -6,15 +6,18 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"strings"
+	"sync"
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/cm"
+	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
-// Dial connects to the address on the named network, as net.Dial does, by the
-// fastest path that the two ends share.
+// Dial connects to the address on the named network, as net.Dial does. The stream
+// takes the fastest path that the two ends share.
 func Dial(network, address string) (net.Conn, error) {
 	var d Dialer
 	return d.Dial(network, address)
@@ -32,7 +35,7 @@ type Dialer struct {
 	Timeout  time.Duration
 	Deadline time.Time
 
-	// LocalAddr with a port other than 0 rules out shared memory.
+	// LocalAddr must have port 0 on the network "shm".
 	LocalAddr net.Addr
 
 	FallbackDelay   time.Duration
@@ -40,13 +43,23 @@ type Dialer struct {
 	KeepAliveConfig net.KeepAliveConfig
 	Resolver        *net.Resolver
 
-	// Control and ControlContext run on a TCP socket before any fast path is
-	// tried, and their error fails the attempt. If they bind the socket to a
-	// device or mark it, the connection uses TCP.
+	// Control and ControlContext run on the TCP socket before anything else. If they
+	// bind it to a device or mark it, the connection stays on TCP. On the direct
+	// networks that socket is never connected, so only their error has an effect.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
 	Options Options
+}
+
+// DialerFrom returns a Dialer with the settings of d, but for its deprecated fields
+// and Multipath TCP.
+func DialerFrom(d *net.Dialer) *Dialer {
+	return &Dialer{
+		Timeout: d.Timeout, Deadline: d.Deadline, LocalAddr: d.LocalAddr, FallbackDelay: d.FallbackDelay,
+		KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig, Resolver: d.Resolver,
+		Control: d.Control, ControlContext: d.ControlContext,
+	}
 }
 
 // Dial is DialContext without a context.
@@ -64,7 +77,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	} else if offered == 0 {
 		return d.plain().DialContext(ctx, network, address)
 	}
-	s, err := d.Options.resolve(offered)
+	cfg, err := d.Options.resolve(offered)
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
@@ -74,20 +87,21 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		defer cancel()
 	}
 
-	call := dial{Dialer: d, settings: s, network: network, plainNetwork: plain}
+	call := dial{Dialer: d, cfg: cfg, network: network, plainNetwork: plain}
 	var c net.Conn
-	if upgradeUnix {
+	switch {
+	case upgradeUnix:
 		c, err = call.unix(ctx, address)
-	} else if remote, ok := call.literal(address); ok && ctx.Err() == nil {
-		c, err = call.direct(ctx, remote, address)
-	} else {
-		c, err = call.resolving(ctx, address)
+	case cfg.Fallback:
+		c, err = call.anchored(ctx, address)
+	default:
+		c, err = call.direct(ctx, address)
 	}
 	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // the outermost only
 		op.Net = network
 	}
-	if s.Log.Enabled(ctx, slog.LevelDebug) {
-		logDial(s.Log, network, address, c, err)
+	if cfg.Log.Enabled(ctx, slog.LevelDebug) {
+		logDial(cfg.Log, network, address, c, err)
 	}
 	return c, err
 }
@@ -126,35 +140,59 @@ func logDial(log *slog.Logger, network, address string, c net.Conn, err error) {
 // dial is one call of DialContext.
 type dial struct {
 	*Dialer
-	*settings
+	cfg                   *setup.Config
 	network, plainNetwork string
 }
 
-// literal returns the address if package net has nothing to decide about it.
-func (d *dial) literal(address string) (netip.AddrPort, bool) {
-	if d.Control != nil || d.ControlContext != nil || d.LocalAddr != nil {
-		return netip.AddrPort{}, false
+// anchored lets package net make the connection, and looks for a listener of ours
+// at each address just before that is tried.
+func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
+	var (
+		mu    sync.Mutex // two families may race, and the loser may outlast the call
+		plans = map[netip.AddrPort]*anchor.Plan{}
+	)
+	user, cfg, plain := *d.Dialer, d.cfg, d.plain()
+	plain.ControlContext = func(ctx context.Context, network, address string, socket syscall.RawConn) error {
+		if err := user.control(ctx, network, address, socket); err != nil {
+			return err
+		}
+		if remote, err := candidate(network, address); err == nil {
+			plan := anchor.Prepare(ctx, socket, remote, cfg)
+			mu.Lock()
+			defer mu.Unlock()
+			plans[remote] = plan
+		}
+		return nil
 	}
-	a, err := netip.ParseAddrPort(address)
-	ip := a.Addr()
-	wrongFamily := d.network == "tcp4" && !ip.Is4() || d.network == "tcp6" && ip.Is4()
-	return a, err == nil && !wrongFamily && !ip.IsUnspecified() && !ip.Is4In6()
+	c, err := plain.DialContext(ctx, d.plainNetwork, address)
+
+	mu.Lock()
+	defer mu.Unlock()
+	if err != nil {
+		for remote, plan := range plans {
+			if plan.Failed(); errors.Is(err, syscall.ECONNRESET) && plan.OnlyDirect(ctx, nil) {
+				return d.directAfterReset(ctx, remote)
+			}
+		}
+		return nil, err
+	}
+	tcp, remote := c.(*net.TCPConn), host.AddrPort(c.RemoteAddr())
+	plan := plans[remote]
+	if plan == nil {
+		return fellBack(c, nil, setup.Misses{})
+	}
+	if plan.OnlyDirect(ctx, tcp) {
+		tcp.Close()
+		return d.directAfterReset(ctx, remote)
+	}
+	s, misses := plan.Dialed(tcp)
+	if s == nil {
+		return fellBack(c, nil, misses)
+	}
+	return newAnchoredConn(tcp, s, d.network, misses[SHM]), nil
 }
 
-// direct dials a literal address, and makes no socket unless it falls back.
-func (d *dial) direct(ctx context.Context, remote netip.AddrPort, address string) (net.Conn, error) {
-	var m misses
-	if c := d.fast(ctx, remote, &m); c != nil {
-		return c, nil
-	}
-	if !d.Fallback {
-		return nil, &net.OpError{Op: "dial", Addr: net.TCPAddrFromAddrPort(remote), Err: d.failure(ctx, m)}
-	}
-	c, err := d.plain().DialContext(ctx, d.plainNetwork, address)
-	return fellBack(c, err, m)
-}
-
-func fellBack(c net.Conn, err error, m misses) (net.Conn, error) {
+func fellBack(c net.Conn, err error, m setup.Misses) (net.Conn, error) {
 	if err == nil {
 		fallbacks.Add(1)
 		remember(c, &m)
@@ -162,54 +200,28 @@ func fellBack(c net.Conn, err error, m misses) (net.Conn, error) {
 	return c, err
 }
 
-var errNobodyListens = &setup.Unavailable{Cause: "nobody listens on the port", Remedy: "start the server", Err: syscall.ECONNREFUSED}
-
-// fast tries the fast paths, and notes in m why each failed.
-func (d *dial) fast(ctx context.Context, remote netip.AddrPort, m *misses) *conn {
-	c := d.eachPath(ctx, remote, m)
-	if c != nil || d.Fallback || !errors.Is(m[SHM], setup.ErrNoListener) {
-		return c
-	}
-	// The lookup may be at fault. Only TCP can say that nobody listens.
-	probe, err := new(net.Dialer).DialContext(ctx, "tcp", remote.String())
-	if errors.Is(err, syscall.ECONNREFUSED) {
-		m[SHM] = errNobodyListens
-		return nil
-	}
-	if err == nil {
-		probe.Close()
-	}
-	return d.eachPath(ctx, remote, m) // the server may have started since the lookup
-}
-
-func (d *dial) eachPath(ctx context.Context, remote netip.AddrPort, m *misses) *conn {
-	var local netip.AddrPort
-	if a, ok := d.LocalAddr.(*net.TCPAddr); ok && a != nil {
-		local = netip.AddrPortFrom(a.AddrPort().Addr().Unmap(), uint16(a.Port))
-	}
-	for _, t := range fastOrder {
-		if m[t] = d.excluded(t); m[t] != nil {
-			continue
-		}
-		connect := cm.DialSHM
-		if t == RDMA {
-			connect = cm.DialRDMA
-		}
-		var made cm.Conn
-		if made, m[t] = connect(ctx, local, remote, &d.Config); m[t] == nil {
-			c := newConn(made, d.network)
-			c.shmMiss = m[SHM]
-			c.startKeepAlive(d.KeepAlive, d.KeepAliveConfig)
-			return c
-		}
+func (d *Dialer) control(ctx context.Context, network, address string, socket syscall.RawConn) error {
+	switch {
+	case d.ControlContext != nil:
+		return d.ControlContext(ctx, network, address, socket)
+	case d.Control != nil:
+		return d.Control(network, address, socket)
 	}
 	return nil
 }
 
-// failure is the error of a dial that may not use TCP.
-func (d *dial) failure(ctx context.Context, m misses) error {
-	if ctx.Err() != nil {
-		return contextError{ctx.Err()}
+// candidate turns the arguments of a Control function into the address that the
+// kernel would connect to.
+func candidate(network, address string) (netip.AddrPort, error) {
+	if strings.HasPrefix(address, ":") {
+		address = "0.0.0.0" + address
 	}
-	return m.list(d.offered)
+	a, err := netip.ParseAddrPort(address)
+	ip := a.Addr().Unmap()
+	if ip.IsUnspecified() {
+		if ip = netip.AddrFrom4([4]byte{127, 0, 0, 1}); network == "tcp6" {
+			ip = netip.IPv6Loopback()
+		}
+	}
+	return netip.AddrPortFrom(ip, a.Port()), err
 }

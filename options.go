@@ -1,17 +1,11 @@
 package sdpnet
 
 import (
-	"cmp"
-	"fmt"
 	"log/slog"
-	"os"
+	"net/netip"
 	"slices"
-	"strconv"
-	"strings"
-	"sync"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/meter"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
@@ -21,8 +15,15 @@ type Options struct {
 	// SDPNET_TRANSPORTS does. The order does not matter.
 	Transports []Transport
 
-	// Logger receives each choice of path, at debug level. If it is nil, nothing
-	// is logged unless SDPNET_DEBUG is 1.
+	// Ports and Peers, if not empty, choose which connections of the network "tcp"
+	// may leave TCP: those whose listener has one of the ports, and whose other end
+	// has an address in one of the prefixes. SDPNET_PORTS and SDPNET_PEERS narrow
+	// them further.
+	Ports []PortRange
+	Peers []netip.Prefix
+
+	// Logger receives each choice of path and each move, at debug level. If it is
+	// nil, nothing is logged unless SDPNET_DEBUG is 1.
 	Logger *slog.Logger
 
 	// UpgradeUnix lets the "unix" network use shared memory when both ends set
@@ -31,9 +32,14 @@ type Options struct {
 	// so it passes no descriptors or credentials.
 	UpgradeUnix bool
 
-	// HandshakeTimeout is how long a dial waits for a fast path's peer before it
-	// goes on to TCP. The default is SDPNET_HANDSHAKE_TIMEOUT, or else 300 ms. It
-	// is never over a quarter of the time that the dial has left.
+	// DirectFromAnyUser lets every local user connect to a "tcp" listener over shared
+	// memory without passing the firewall, as dialers of protocol 1 need to. Without
+	// it, those of other users use TCP. SDPNET_DIRECT_FROM_ANY_USER=1 sets it too.
+	DirectFromAnyUser bool
+
+	// HandshakeTimeout is how long the first dial to a listener on another host waits
+	// to learn whether that is ours. The default is SDPNET_HANDSHAKE_TIMEOUT, or else
+	// 300 ms. It is never over a quarter of the time that the dial has left.
 	HandshakeTimeout time.Duration
 
 	// RDMAAnyAddress makes a "tcp" dial try RDMA toward any address, not only
@@ -78,106 +84,43 @@ const (
 	ZeroCopyOff                       // always copy
 )
 
-var zeroCopyNames = []string{"auto", "read", "write", "off"}
-
 // String returns the mode's name in SDPNET_ZEROCOPY.
-func (m ZeroCopyMode) String() string { return zeroCopyNames[min(m, ZeroCopyOff)] }
+func (m ZeroCopyMode) String() string { return setup.ZeroCopy(min(m, ZeroCopyOff)).String() }
 
-const defaultHandshakeTimeout = 300 * time.Millisecond
+// PortRange is the ports from First to Last. For one port, set both to it.
+type PortRange struct{ First, Last uint16 }
 
-// settings are the options of one call, with the environment applied.
-type settings struct {
-	setup.Config
-	offered transportSet // by the network
-	allowed transportSet // of those, by the options and the environment
-}
-
-func (o *Options) resolve(offered transportSet) (*settings, error) {
-	s := &settings{offered: offered, allowed: offered, Config: setup.Config{
-		Log:                o.logger(),
-		HandshakeTimeout:   cmp.Or(max(o.HandshakeTimeout, 0), defaultHandshakeTimeout),
+// resolve returns the settings of one call on a network that offers those transports.
+func (o *Options) resolve(offered setup.TransportSet) (*setup.Config, error) {
+	c := &setup.Config{
+		Offered: offered, Allowed: offered,
+		Log:                o.Logger,
+		HandshakeTimeout:   o.HandshakeTimeout,
+		DirectFromAnyUser:  o.DirectFromAnyUser,
 		AnyAddress:         o.RDMAAnyAddress,
 		ZeroCopy:           setup.ZeroCopy(min(o.ZeroCopy, ZeroCopyOff)),
 		ZeroCopyThreshold:  max(o.ZeroCopyThreshold, 0),
-		SharedReceiveQueue: o.SharedReceiveQueue || os.Getenv("SDPNET_SRQ") == "1",
+		SharedReceiveQueue: o.SharedReceiveQueue,
 		InlineLimit:        o.InlineLimit,
 		LossTimeout:        max(o.LossTimeout, 0),
 		TrafficClass:       o.TrafficClass,
-	}}
+	}
+	c.NoIWARP = offered.Has(setup.TCP)
 	if len(o.Transports) > 0 {
-		var set transportSet
+		var set setup.TransportSet
 		for _, t := range o.Transports {
 			set |= 1 << t
 		}
-		s.allowed &= set
+		c.Allowed &= set
 	}
-	if list := os.Getenv("SDPNET_TRANSPORTS"); list != "" {
-		var set transportSet
-		for name := range strings.SplitSeq(list, ",") {
-			var t Transport
-			if name = strings.TrimSpace(name); t.UnmarshalText([]byte(name)) != nil || t == Other {
-				return nil, fmt.Errorf("SDPNET_TRANSPORTS has %q: use a comma list of shm, rdma and tcp", name)
-			}
-			set |= 1 << t
-		}
-		s.allowed &= set
-	}
-	if name := os.Getenv("SDPNET_ZEROCOPY"); name != "" && o.ZeroCopy == ZeroCopyAuto {
-		i := slices.Index(zeroCopyNames, name)
-		if i < 0 {
-			return nil, fmt.Errorf("SDPNET_ZEROCOPY is %q: use auto, read, write or off", name)
-		}
-		s.ZeroCopy = setup.ZeroCopy(i)
-	}
-	if o.HandshakeTimeout <= 0 {
-		if err := durationFromEnv("SDPNET_HANDSHAKE_TIMEOUT", &s.HandshakeTimeout); err != nil {
-			return nil, err
+	if len(o.Ports) > 0 {
+		c.Ports = make([][]setup.PortRange, 1)
+		for _, r := range o.Ports {
+			c.Ports[0] = append(c.Ports[0], setup.PortRange(r))
 		}
 	}
-	if o.LossTimeout <= 0 {
-		if err := durationFromEnv("SDPNET_LOSS_TIMEOUT", &s.LossTimeout); err != nil {
-			return nil, err
-		}
+	if len(o.Peers) > 0 {
+		c.Peers = [][]netip.Prefix{slices.Clone(o.Peers)}
 	}
-	if text := os.Getenv("SDPNET_TRAFFIC_CLASS"); text != "" && o.TrafficClass == 0 {
-		class, err := strconv.ParseUint(text, 0, 8)
-		if err != nil {
-			return nil, fmt.Errorf("SDPNET_TRAFFIC_CLASS is %q: use a number up to 255, such as 104 for DSCP 26", text)
-		}
-		s.TrafficClass = uint8(class)
-	}
-	if err := meter.CheckBudget(); err != nil {
-		return nil, err
-	}
-	s.Fallback = s.allowed.has(TCP)
-	return s, nil
-}
-
-// durationFromEnv sets d if the variable is set.
-func durationFromEnv(name string, d *time.Duration) (err error) {
-	text := os.Getenv(name)
-	if text == "" {
-		return nil
-	}
-	if *d, err = time.ParseDuration(text); err != nil || *d <= 0 {
-		return fmt.Errorf("%s is %q: use a positive duration, such as 2s", name, text)
-	}
-	return nil
-}
-
-var (
-	silentLogger = slog.New(slog.DiscardHandler)
-	debugLogger  = sync.OnceValue(func() *slog.Logger {
-		return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	})
-)
-
-func (o *Options) logger() *slog.Logger {
-	switch {
-	case o.Logger != nil:
-		return o.Logger
-	case os.Getenv("SDPNET_DEBUG") == "1":
-		return debugLogger()
-	}
-	return silentLogger
+	return c, c.ApplyEnvironment()
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net"
 	"slices"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Transport is what carries a connection's bytes.
@@ -35,12 +37,15 @@ func (t *Transport) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// TransportOf returns the transport under c. It sees through *tls.Conn, and any
-// other wrapper that has a NetConn method.
+// TransportOf returns the transport that was chosen for c: the one that its stream
+// is on, or will move to once it is in use. [InfoOf] tells where it is now. It sees
+// through *tls.Conn, and any other wrapper that has a NetConn method.
 func TransportOf(c net.Conn) Transport {
 	switch c := unwrap(c).(type) {
 	case *conn:
-		return c.transport()
+		return Transport(c.record.Transport)
+	case *anchoredConn:
+		return Transport(c.stream.Chosen())
 	case *net.TCPConn:
 		return TCP
 	}
@@ -58,27 +63,14 @@ func unwrap(c net.Conn) net.Conn {
 	return c
 }
 
-// transportSet has a bit for each Transport.
-type transportSet uint8
-
-const (
-	fastTransports transportSet = 1<<SHM | 1<<RDMA
-	allTransports               = fastTransports | 1<<TCP
-)
-
-func (s transportSet) has(t Transport) bool { return s&(1<<t) != 0 }
-
-// fastOrder is the order in which the fast paths are tried.
-var fastOrder = [...]Transport{SHM, RDMA}
-
 // parseNetwork returns the transports that a network may use, which are none if
 // it is not ours, and the network of package net that holds its port.
-func parseNetwork(network string) (transportSet, string) {
+func parseNetwork(network string) (setup.TransportSet, string) {
 	switch network {
 	case "tcp", "tcp4", "tcp6":
-		return allTransports, network
+		return setup.AllTransports, network
 	case "sdp":
-		return fastTransports, "tcp"
+		return setup.FastTransports, "tcp"
 	case "shm":
 		return 1 << SHM, "tcp"
 	case "rdma":

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/rdma"
 	"github.com/sdpnet/sdpnet/internal/rdmacm"
@@ -23,10 +24,9 @@ const (
 )
 
 type rdmaListener struct {
-	addr   netip.AddrPort // with an index for a zone
-	v6only bool
-	cfg    *setup.Config
-	queue  Queue
+	bound host.Bound // with an index for a zone
+	cfg   *setup.Config
+	queue Queue
 
 	port *rdmacm.Listener
 
@@ -41,19 +41,22 @@ type rdmaListener struct {
 // "::" without v6only serves IPv4 too.
 func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (io.Closer, error) {
 	if addr.Addr().IsLoopback() {
-		return nil, cmp.Or(rdmacm.Check(), error(errRDMALoopback)) // the kernel would let other hosts in
+		return nil, cmp.Or(rdmacm.Check(), rdmacm.ErrLoopback)
 	}
 	l := &rdmaListener{
-		addr: indexZone(addr), v6only: v6only, cfg: cfg, queue: q,
+		bound: host.Bound{Addr: host.IndexZone(addr), V6Only: v6only}, cfg: cfg, queue: q,
 		perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{},
 	}
 	var err error
-	l.port, err = rdmacm.Listen(l.addr, rdmacm.ListenOptions{Config: cfg, V6Only: v6only, Handle: l.request})
+	l.port, err = rdmacm.Listen(l.bound.Addr, rdmacm.ListenOptions{Config: cfg, V6Only: v6only, AwaitAdapter: cfg.Fallback, Handle: l.request})
 	if err != nil {
 		return nil, err
 	}
 	return l, nil
 }
+
+// Err returns why no adapter is being served at present, or nil.
+func (l *rdmaListener) Err() error { return l.port.Err() }
 
 // Close frees the port and resets the handshakes that are under way.
 func (l *rdmaListener) Close() error {
@@ -69,6 +72,9 @@ func (l *rdmaListener) Close() error {
 
 // request must not block.
 func (l *rdmaListener) request(r *rdmacm.Request) {
+	if q, ok := l.queue.(interface{ Answer(*rdmacm.Request) bool }); ok && q.Answer(r) {
+		return // it came from the dialer of an anchored connection
+	}
 	peer := r.Remote().Addr()
 	l.mu.Lock()
 	admitted := l.pending < maxRDMAHandshakes && l.perPeer[peer] < maxRDMAHandshakesPerPeer
@@ -83,7 +89,7 @@ func (l *rdmaListener) request(r *rdmacm.Request) {
 	}
 	go func() {
 		if err := l.serve(r); err != nil {
-			l.cfg.Log.Debug("sdpnet: an RDMA handshake failed", "address", l.addr, "peer", peer, "reason", err)
+			l.cfg.Log.Debug("sdpnet: an RDMA handshake failed", "address", l.bound.Addr, "peer", peer, "reason", err)
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -102,14 +108,7 @@ func (l *rdmaListener) serves(local, remote netip.Addr) bool {
 			return false
 		}
 	}
-	switch bound := l.addr.Addr(); {
-	case !bound.IsUnspecified():
-		return local.WithZone("") == bound.WithZone("")
-	case bound.Is4():
-		return local.Is4()
-	default:
-		return local.Is6() || !l.v6only
-	}
+	return l.bound.Serves(local) && l.cfg.ExcludedPeer(remote) == nil
 }
 
 func (l *rdmaListener) serve(r *rdmacm.Request) error {
@@ -126,8 +125,8 @@ func (l *rdmaListener) serve(r *rdmacm.Request) error {
 		return err
 	}
 	c := Conn{
-		Local:  nameZone(netip.AddrPortFrom(r.Local().Addr(), l.addr.Port())),
-		Remote: nameZone(netip.AddrPortFrom(r.Remote().Addr(), theirs.Port)),
+		Local:  host.NameZone(netip.AddrPortFrom(r.Local().Addr(), l.bound.Addr.Port())),
+		Remote: host.NameZone(netip.AddrPortFrom(r.Remote().Addr(), theirs.Port)),
 		RDMA:   true,
 	}
 	if c.Stream, err = l.accept(r, theirs, c.Remote); err != nil {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
 	"os"
 	"strconv"
@@ -16,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
@@ -28,8 +28,7 @@ const (
 	rdmaHandshakeLimit = 20 * time.Second
 
 	// proofGrace is how long a listener still expects the TCP connection of a
-	// handshake that has failed, so that it does not reach Accept. The dialer
-	// keeps others off the port for longer than that.
+	// handshake that has failed, so that it does not reach Accept.
 	proofGrace = time.Second
 )
 
@@ -89,15 +88,6 @@ func (p *proofPort) readAddr(fd int) error {
 
 func (p *proofPort) Close() error { return p.file.Close() }
 
-// abandon gives the port up: at once, or when no listener can be expecting it.
-func (p *proofPort) abandon(expected bool) {
-	if expected {
-		time.AfterFunc(2*proofGrace, func() { p.file.Close() })
-	} else {
-		p.file.Close()
-	}
-}
-
 // challenge connects to remote and checks that it says want. The end of the RDMA
 // link counts as a reset: the kernel of a listener that is just closing may drop
 // the connection without one, and we send nothing that would draw it.
@@ -127,7 +117,7 @@ func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want [
 	_ = raw.Control(func(fd uintptr) {
 		_ = p.readAddr(int(fd)) // a wildcard has become an address
 		// This resets the connection, and may unbind the port.
-		dissolve(fd)
+		host.Dissolve(fd)
 		_ = unix.Bind(int(fd), proofSockaddr(p.addr))
 	})
 
@@ -148,30 +138,10 @@ func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want [
 	return errNoProof
 }
 
-// indexZone replaces the name in a zone with the interface's index.
-func indexZone(a netip.AddrPort) netip.AddrPort {
-	if zone := a.Addr().Zone(); zone != "" {
-		if ifi, err := net.InterfaceByName(zone); err == nil {
-			return netip.AddrPortFrom(a.Addr().WithZone(strconv.Itoa(ifi.Index)), a.Port())
-		}
-	}
-	return a
-}
-
-// nameZone undoes indexZone.
-func nameZone(a netip.AddrPort) netip.AddrPort {
-	if index, err := strconv.Atoi(a.Addr().Zone()); err == nil {
-		if ifi, err := net.InterfaceByIndex(index); err == nil {
-			return netip.AddrPortFrom(a.Addr().WithZone(ifi.Name), a.Port())
-		}
-	}
-	return a
-}
-
 func proofSockaddr(a netip.AddrPort) unix.Sockaddr {
 	if a.Addr().Is4() {
 		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
 	}
-	zone, _ := strconv.ParseUint(indexZone(a).Addr().Zone(), 10, 32)
+	zone, _ := strconv.ParseUint(host.IndexZone(a).Addr().Zone(), 10, 32)
 	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port()), ZoneId: uint32(zone)}
 }

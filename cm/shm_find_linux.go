@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,10 +17,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 )
-
-// rendezvousName is the abstract Unix socket of the listening TCP socket that
-// has the given inode.
-func rendezvousName(inode uint32) string { return "@sdpnet/" + strconv.FormatUint(uint64(inode), 10) }
 
 // trustFor is how long we go without asking the kernel again whether an address
 // is still local. Whether the listener is still there, the trunk itself says.
@@ -45,6 +41,8 @@ type trunk struct {
 	sharedPort bool
 	alone      bool // it is in no table, and its dial must retire it
 	abandoned  bool // err is about the dial that made it, not about the listener
+
+	needsVisits atomic.Bool
 
 	ready   chan struct{} // closed once the fields above, or err, are set
 	err     error
@@ -115,7 +113,7 @@ func connectAlone(ctx context.Context, source netip.Addr, remote netip.AddrPort,
 
 // share returns the trunk of key, which it makes unless another dial has begun to.
 // If that dial runs out of time or is cancelled, this one goes on in its place.
-func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr, owner host.Listener, patience time.Duration) (*trunk, error) {
+func (tt *trunkTable) share(ctx context.Context, key trunkKey, source netip.Addr, owner host.Socket, patience time.Duration) (*trunk, error) {
 	for until := time.Now().Add(patience); ; {
 		tt.mu.Lock()
 		t := tt.all[key]
@@ -157,7 +155,7 @@ func (t *trunk) await(ctx context.Context, patience time.Duration) error {
 	}
 }
 
-func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner host.Listener, patience time.Duration) {
+func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner host.Socket, patience time.Duration) {
 	defer close(t.ready)
 	var made *shm.Dialer
 	fd, err := meet(owner)
@@ -185,28 +183,26 @@ func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner
 	}
 }
 
-var errNotLocal = &setup.Unavailable{Cause: "the address is not this host's", Remedy: `use the "tcp", "sdp" or "rdma" network between hosts`}
-
 // lookUp asks the kernel which source address and which listener a TCP
 // connection to remote would have.
-func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Listener, error) {
-	r, err := host.RouteTo(remote.Addr())
+func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, error) {
+	r, err := host.Here.RouteTo(remote.Addr())
 	if _, unroutable := err.(unix.Errno); unroutable { //nolint:errorlint // only the kernel's answer is bare
-		return source, host.Listener{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
+		return source, host.Socket{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
 	}
 	switch {
 	case err != nil:
-		return source, host.Listener{}, err
+		return source, host.Socket{}, err
 	case !r.Local:
-		return source, host.Listener{}, errNotLocal
+		return source, host.Socket{}, shm.ErrNotLocal
 	case !source.IsValid() && r.Source.IsValid():
 		source = r.Source
 	case !source.IsValid():
 		source = remote.Addr()
 	case source.Is4() != remote.Addr().Is4() || !isLocal(source):
-		return source, host.Listener{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
+		return source, host.Socket{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
 	}
-	owner, err := host.FindListener(source, remote)
+	owner, err := host.Here.FindListener(source, remote)
 	if errors.Is(err, unix.ENOENT) {
 		err = errNoListener
 	}
@@ -224,22 +220,22 @@ func isLocal(a netip.Addr) bool {
 	if a.IsLoopback() {
 		return true
 	}
-	r, err := host.RouteTo(a)
+	r, err := host.Here.RouteTo(a)
 	return err == nil && r.Local
 }
 
 // meet connects to the listener's rendezvous socket, and checks that it belongs
 // to the user who owns the TCP socket.
-func meet(owner host.Listener) (int, error) {
+func meet(owner host.Socket) (int, error) {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return -1, os.NewSyscallError("socket", err)
 	}
-	switch err = unix.Connect(fd, &unix.SockaddrUnix{Name: rendezvousName(owner.Inode)}); {
+	switch err = unix.Connect(fd, &unix.SockaddrUnix{Name: shm.RendezvousName(owner.Inode)}); {
 	case err == nil:
 		err = checkOwner(fd, owner.UID)
 	case errors.Is(err, unix.ECONNREFUSED):
-		err = errPlainListener
+		err = shm.ErrPlainListener
 	case errors.Is(err, unix.EAGAIN):
 		err = setup.RefusedBacklog
 	default:
@@ -252,12 +248,6 @@ func meet(owner host.Listener) (int, error) {
 	return fd, nil
 }
 
-var errPlainListener = &setup.Unavailable{
-	Cause:  "the listener does not offer shared memory",
-	Remedy: "have the server call sdpnet.Listen, with shm among its transports",
-	Err:    unix.ECONNREFUSED,
-}
-
 func checkOwner(fd int, owner uint32) error {
 	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	switch {
@@ -266,7 +256,7 @@ func checkOwner(fd int, owner uint32) error {
 	case cred.Uid != owner:
 		return &setup.Unavailable{
 			Cause:  fmt.Sprintf("no proof of the listener: user %d holds the rendezvous name, but user %d owns the TCP port", cred.Uid, owner),
-			Remedy: "have the server make its socket as the user that it runs as",
+			Remedy: `dial "tcp", or have the server make its socket as the user that it runs as`,
 			Err:    unix.EACCES,
 		}
 	case !host.NamesOneUser(owner):

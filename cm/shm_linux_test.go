@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
@@ -65,8 +66,9 @@ func TestAdmitRoute(t *testing.T) {
 		{"::", true, "::", "::1", false},
 		{"203.0.113.9", false, "127.0.0.1", "203.0.113.9", false}, // IP_FREEBIND
 	} {
-		l := &shmListener{addr: netip.AddrPortFrom(netip.MustParseAddr(c.bound), 80), v6only: c.v6only, netns: here}
-		_, refusal := l.admitRoute(shm.Route{Source: netip.MustParseAddr(c.source), Destination: netip.MustParseAddr(c.destination)})
+		l := &shmListener{shmServer: &shmServer{cfg: shmConfig}, netns: here}
+		l.bound = host.Bound{Addr: netip.AddrPortFrom(netip.MustParseAddr(c.bound), 80), V6Only: c.v6only}
+		_, refusal := l.admitRoute(0, shm.Route{Source: netip.MustParseAddr(c.source), Destination: netip.MustParseAddr(c.destination)})
 		require.Equal(t, c.want, refusal == 0, "%+v", c)
 	}
 }
@@ -139,9 +141,7 @@ func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
 	q := make(chanQueue, 1)
 	l := &shmListener{shmServer: newSHMServer(shmConfig, q), done: make(chan struct{})}
 	l.admit = l.admitRoute
-	var err error
-	require.NoError(t, raw.Control(func(fd uintptr) { err = l.bind(int(fd)) }))
-	require.NoError(t, err)
+	require.NoError(t, l.bind(raw))
 
 	// The listener does not answer until the hasty dial has given up.
 	hasty := make(chan error, 1)

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -22,7 +23,7 @@ import (
 type shmServer struct {
 	cfg   *setup.Config
 	queue Queue
-	admit func(shm.Route) (shm.Acceptor, setup.Refusal)
+	admit func(user uint32, r shm.Route) (shm.Acceptor, setup.Refusal)
 
 	sharedPort bool
 
@@ -49,7 +50,9 @@ func (s *shmServer) welcome(fd int) {
 		unix.Close(fd)
 		return
 	}
-	t, err := shm.Welcome(s.ctx, fd, cred.Uid, s.sharedPort, s.admit)
+	t, err := shm.Welcome(s.ctx, fd, cred.Uid, s.sharedPort, func(r shm.Route) (shm.Acceptor, setup.Refusal) {
+		return s.admit(cred.Uid, r)
+	})
 	if err != nil {
 		s.cfg.Log.Debug("sdpnet: shared-memory handshake failed", "pid", cred.Pid, "uid", cred.Uid, "error", err)
 		return
@@ -79,9 +82,12 @@ func (s *shmServer) close() {
 	s.trunks = nil
 }
 
-// open accepts l as a connection with the given addresses.
-func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort) setup.Refusal {
+// open accepts l as a connection with the given addresses, unless vet objects.
+func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort, vet func(sdp.Hello) error) setup.Refusal {
 	theirs, err := sdp.ParseHello(hello)
+	if err == nil && vet != nil {
+		err = vet(theirs)
+	}
 	if err == nil {
 		err = s.queue.Admit()
 	}
@@ -105,12 +111,11 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 // shmListener is the shared-memory side of a listening TCP socket.
 type shmListener struct {
 	*shmServer
-	addr   netip.AddrPort
-	v6only bool
-	netns  namespace
-	ports  *portPool
-	file   *os.File // the rendezvous socket
-	done   chan struct{}
+	bound host.Bound
+	netns namespace
+	ports *portPool
+	file  *os.File // the rendezvous socket
+	done  chan struct{}
 }
 
 // ListenSHM serves the port of a listening TCP socket over shared memory. If
@@ -118,77 +123,41 @@ type shmListener struct {
 func ListenSHM(tcp syscall.RawConn, cfg *setup.Config, q Queue) (io.Closer, error) {
 	l := &shmListener{shmServer: newSHMServer(cfg, q), done: make(chan struct{})}
 	l.admit = l.admitRoute
-	var err error
-	if ctlErr := tcp.Control(func(fd uintptr) { err = l.bind(int(fd)) }); ctlErr != nil {
-		err = ctlErr
-	}
-	if err != nil {
+	if err := l.bind(tcp); err != nil {
 		l.cancel()
-		return nil, explainSHM(context.Background(), err)
+		return nil, shm.Explain(err)
 	}
 	go l.run()
 	return l, nil
 }
 
-func (l *shmListener) bind(tcp int) error {
-	var st unix.Stat_t
-	if err := unix.Fstat(tcp, &st); err != nil {
-		return os.NewSyscallError("fstat", err)
+func (l *shmListener) bind(tcp syscall.RawConn) (err error) {
+	if l.bound, err = host.BoundOf(tcp); err != nil {
+		return err
 	}
-	switch sa, _ := unix.Getsockname(tcp); sa := sa.(type) {
-	case *unix.SockaddrInet4:
-		l.addr = netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
-	case *unix.SockaddrInet6:
-		l.addr = netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).Unmap(), uint16(sa.Port))
-		only, err := unix.GetsockoptInt(tcp, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
-		l.v6only = err != nil || only != 0
-	default:
-		return os.NewSyscallError("getsockname", unix.EAFNOSUPPORT)
-	}
-	shared, err := unix.GetsockoptInt(tcp, unix.SOL_SOCKET, unix.SO_REUSEPORT)
-	l.sharedPort = err != nil || shared != 0
-	l.ports = newPortPool(l.addr.Port())
-
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return os.NewSyscallError("socket", err)
-	}
-	if !sameNamespace(tcp, fd) {
-		unix.Close(fd)
-		return errForeignSocket
-	}
+	l.sharedPort, l.ports = l.bound.Shared, newPortPool(l.bound.Addr.Port())
 	l.netns, _ = threadNamespace()
-	name := rendezvousName(uint32(st.Ino))
-	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err == nil {
-		err = unix.Listen(fd, unix.SOMAXCONN)
-	}
-	if err != nil {
-		unix.Close(fd)
-		if errors.Is(err, unix.EADDRINUSE) {
-			return &setup.Unavailable{
-				Cause:  "another process holds the rendezvous name " + name,
-				Remedy: "wait for it to close, or find it with ss -xlp",
-				Err:    err,
-			}
+	name := shm.RendezvousName(l.bound.Inode)
+	switch fd, err := host.NamespaceOf(tcp).TakeName(unix.SOCK_STREAM, name); {
+	case errors.Is(err, host.ErrOtherNamespace):
+		return errForeignSocket // a rendezvous here would let in processes that TCP keeps out
+	case errors.Is(err, unix.EADDRINUSE):
+		return &setup.Unavailable{
+			Cause:  "another process holds the rendezvous name " + name,
+			Remedy: "wait for it to close, or find it with ss -xlp",
+			Err:    unix.EADDRINUSE,
 		}
-		return os.NewSyscallError("bind", err)
+	case err != nil:
+		return err
+	default:
+		l.file = os.NewFile(uintptr(fd), name)
+		return nil
 	}
-	l.file = os.NewFile(uintptr(fd), name)
-	return nil
 }
 
 var errForeignSocket = &setup.Unavailable{
 	Cause:  "the listening socket belongs to another network namespace",
 	Remedy: "run the server in that namespace",
-}
-
-// sameNamespace reports whether two sockets are in one network namespace. A
-// rendezvous in another would let in processes that TCP keeps out. Before Linux
-// 5.14 there is no telling, and the answer is yes.
-func sameNamespace(a, b int) bool {
-	cookieA, errA := unix.GetsockoptUint64(a, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
-	cookieB, errB := unix.GetsockoptUint64(b, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
-	return errA != nil || errB != nil || cookieA == cookieB
 }
 
 func (l *shmListener) run() {
@@ -226,16 +195,16 @@ func (l *shmListener) Close() error {
 }
 
 // admitRoute accepts only addresses that a local TCP client could have had.
-func (l *shmListener) admitRoute(r shm.Route) (shm.Acceptor, setup.Refusal) {
-	bound, dst := l.addr.Addr(), r.Destination
-	served := dst == bound
-	if bound.IsUnspecified() {
-		served = dst.Is4() == bound.Is4() || dst.Is4() && !l.v6only
-	}
-	if !served || r.Source.Is4() != dst.Is4() || !l.isLocal(dst) || !l.isLocal(r.Source) {
+func (l *shmListener) admitRoute(user uint32, r shm.Route) (shm.Acceptor, setup.Refusal) {
+	dst := r.Destination
+	if !l.bound.Serves(dst) || r.Source.Is4() != dst.Is4() || !l.isLocal(dst) || !l.isLocal(r.Source) || l.cfg.ExcludedPeer(r.Source) != nil {
 		return nil, setup.RefusedAddress
 	}
-	return &tcpAcceptor{l, r}, 0
+	a := &tcpAcceptor{l: l, route: r}
+	if l.cfg.Fallback && !l.cfg.DirectFromAnyUser && !host.IsOwnerOrRoot(user) {
+		a.vet = func(h sdp.Hello) error { return a.checkVisit(user, h.Port) }
+	}
+	return a, 0
 }
 
 // isLocal reports whether a is an address of the listener's namespace. If the
@@ -252,6 +221,22 @@ func (l *shmListener) isLocal(a netip.Addr) bool {
 type tcpAcceptor struct {
 	l     *shmListener
 	route shm.Route
+	vet   func(sdp.Hello) error // nil if the dialer need not visit
+}
+
+func (a *tcpAcceptor) local() netip.AddrPort {
+	return netip.AddrPortFrom(a.route.Destination, a.l.bound.Addr.Port())
+}
+
+func (a *tcpAcceptor) checkVisit(user uint32, port uint16) error {
+	from := netip.AddrPortFrom(a.route.Source, port)
+	if here, _ := threadNamespace(); port == 0 || here != a.l.netns || !hasVisited(user, from, a.local()) {
+		return setup.RefusedUnvisited
+	}
+	if q, ok := a.l.queue.(interface{ Visited(netip.AddrPort) }); ok {
+		q.Visited(from)
+	}
+	return nil
 }
 
 func (a *tcpAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
@@ -259,8 +244,7 @@ func (a *tcpAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
 	if !ok {
 		return setup.RefusedLimit
 	}
-	local := netip.AddrPortFrom(a.route.Destination, a.l.addr.Port())
-	refusal := a.l.open(l, hello, local, netip.AddrPortFrom(a.route.Source, port))
+	refusal := a.l.open(l, hello, a.local(), netip.AddrPortFrom(a.route.Source, port), a.vet)
 	if refusal != 0 {
 		a.Closed(port)
 	}

@@ -6,14 +6,12 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/shm"
 )
@@ -58,32 +56,25 @@ func DialUnix(ctx context.Context, d *net.Dialer, path string, cfg *setup.Config
 	}
 	fd, err := detach(plain)
 	if err != nil {
-		return Conn{}, nil, explainSHM(ctx, err)
+		return Conn{}, nil, shm.Explain(err)
 	}
 	deadline, _ := ctx.Deadline()
 	t, _, err := shm.Connect(ctx, fd, shm.Route{}, cfg.Patience(deadline))
 	if err != nil {
-		return Conn{}, nil, explainSHM(ctx, err)
+		return Conn{}, nil, shm.Explain(err)
 	}
 	defer t.Retire()
-	stream, _, err := openOn(ctx, t, cfg.Patience(deadline), cfg)
+	stream, _, err := openOn(ctx, t, 0, cfg.Patience(deadline), cfg)
 	if err != nil {
-		return Conn{}, nil, explainSHM(ctx, err)
+		return Conn{}, nil, shm.Explain(err)
 	}
 	return Conn{Stream: stream}, nil, nil
 }
 
 // detach closes c and returns a descriptor for its socket.
-func detach(c *net.UnixConn) (fd int, err error) {
+func detach(c *net.UnixConn) (int, error) {
 	defer c.Close()
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return -1, err
-	}
-	if ctlErr := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); ctlErr != nil {
-		return -1, ctlErr
-	}
-	return fd, os.NewSyscallError("dup", err)
+	return host.Duplicate(c)
 }
 
 // UnixListener is a Unix listener that serves shared memory too. Every
@@ -116,7 +107,7 @@ func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *set
 		return nil, err
 	}
 	l := &UnixListener{plain.(*net.UnixListener), newSHMServer(cfg, q)}
-	l.server.admit = func(shm.Route) (shm.Acceptor, setup.Refusal) { return &unixAcceptor{server: l.server}, 0 }
+	l.server.admit = func(uint32, shm.Route) (shm.Acceptor, setup.Refusal) { return &unixAcceptor{server: l.server}, 0 }
 	return l, nil
 }
 
@@ -149,7 +140,7 @@ func (a *unixAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
 	if a.used.Swap(true) {
 		return setup.RefusedLimit
 	}
-	return a.server.open(l, hello, netip.AddrPort{}, netip.AddrPort{})
+	return a.server.open(l, hello, netip.AddrPort{}, netip.AddrPort{}, nil)
 }
 
 func (*unixAcceptor) Closed(uint16) {}

@@ -88,11 +88,11 @@ func (c *Conn) ackedBytes() uint64 {
 // what is not acknowledged when Write returns, so it pays to wait for that.
 func (c *Conn) afterTransfer() {
 	c.noteSent(midData)
-	for asked := false; c.ackedBytes() != c.count.BytesSent && !c.stopping(&c.writer); asked = true {
-		if !asked {
-			c.out.pending |= pendingAckRequest
-			c.sendDue()
-		}
+	if c.ackedBytes() != c.count.BytesSent && !c.ending.gone {
+		c.out.pending |= pendingAckRequest
+		c.sendDue()
+	}
+	for c.ackedBytes() != c.count.BytesSent && !c.stopping(&c.writer) {
 		c.out.needCredit = false
 		c.wait(&c.writer, link.Message, c.out.pending == 0)
 		c.receiveAll()

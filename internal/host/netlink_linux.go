@@ -10,41 +10,40 @@ import (
 
 var native = binary.NativeEndian
 
+// replyBuffer has room for a request, and for the reply to any of ours.
+type replyBuffer [1024]byte
+
 // ask sends one netlink request and returns the body of its one reply. An error
 // that the kernel answers with is a bare syscall.Errno.
-func ask(protocol int, kind uint16, body []byte) ([]byte, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
-	if err != nil {
-		return nil, os.NewSyscallError("netlink socket", err)
-	}
-	defer unix.Close(fd)
+func (ns Namespace) ask(protocol int, kind uint16, body []byte, buf *replyBuffer) (reply []byte, err error) {
+	native.PutUint32(buf[:], uint32(unix.NLMSG_HDRLEN+len(body)))
+	native.PutUint16(buf[4:], kind)
+	native.PutUint16(buf[6:], unix.NLM_F_REQUEST)
+	n := unix.NLMSG_HDRLEN + copy(buf[unix.NLMSG_HDRLEN:], body)
 
-	msg := make([]byte, unix.NLMSG_HDRLEN, 1024)
-	native.PutUint32(msg, uint32(unix.NLMSG_HDRLEN+len(body)))
-	native.PutUint16(msg[4:], kind)
-	native.PutUint16(msg[6:], unix.NLM_F_REQUEST)
-	msg = append(msg, body...)
-	if err := unix.Sendto(fd, msg, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
-		return nil, os.NewSyscallError("netlink send", err)
-	}
-
-	// The kernel has answered by the time that the send returns.
-	msg = msg[:cap(msg)]
-	n, from, err := unix.Recvfrom(fd, msg, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("netlink receive", err)
-	}
-	if sender, ok := from.(*unix.SockaddrNetlink); !ok || sender.Pid != 0 || n < unix.NLMSG_HDRLEN+4 {
+	// Only the kernel and the network's administrator can send to such a socket.
+	noSocket := tool{ns, unix.AF_NETLINK, unix.SOCK_RAW, protocol}.use(func(fd int) bool {
+		if _, err = unix.Write(fd, buf[:n]); err == nil {
+			n, err = unix.Read(fd, buf[:]) // the kernel has answered by the time that the write returns
+		}
+		return err == nil
+	})
+	switch {
+	case noSocket != nil:
+		return nil, noSocket
+	case err != nil:
+		return nil, os.NewSyscallError("netlink", err)
+	case n < unix.NLMSG_HDRLEN+4:
 		return nil, errMalformed
 	}
-	reply := msg[unix.NLMSG_HDRLEN:n]
-	if native.Uint16(msg[4:]) == unix.NLMSG_ERROR {
+	reply = buf[unix.NLMSG_HDRLEN:n]
+	if native.Uint16(buf[4:]) == unix.NLMSG_ERROR {
 		return nil, syscall.Errno(-int32(native.Uint32(reply)))
 	}
 	return reply, nil
 }
 
-var errMalformed = os.NewSyscallError("netlink receive", unix.EBADMSG)
+var errMalformed = os.NewSyscallError("netlink", unix.EBADMSG)
 
 func appendAttr(b []byte, kind uint16, value []byte) []byte {
 	b = native.AppendUint16(b, uint16(unix.SizeofRtAttr+len(value)))

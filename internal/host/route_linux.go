@@ -16,7 +16,7 @@ type Route struct {
 }
 
 // RouteTo looks up the route to dst.
-func RouteTo(dst netip.Addr) (Route, error) {
+func (ns Namespace) RouteTo(dst netip.Addr) (Route, error) {
 	dst = dst.Unmap()
 	req := make([]byte, unix.SizeofRtMsg, 64)
 	req[0], req[1] = family(dst), byte(dst.BitLen())
@@ -24,7 +24,8 @@ func RouteTo(dst netip.Addr) (Route, error) {
 	if index := zoneIndex(dst.Zone()); index != 0 {
 		req = appendAttr(req, unix.RTA_OIF, native.AppendUint32(nil, uint32(index)))
 	}
-	reply, err := ask(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, req)
+	var buf replyBuffer
+	reply, err := ns.ask(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, req, &buf)
 	if err != nil {
 		return Route{}, err
 	}

@@ -14,11 +14,11 @@ var loopback = netip.MustParseAddr("127.0.0.1")
 
 func TestOnlyOurAddressesAreLocal(t *testing.T) {
 	for _, a := range []string{"127.0.0.1", "::ffff:127.0.0.1"} {
-		r, err := RouteTo(netip.MustParseAddr(a))
+		r, err := Here.RouteTo(netip.MustParseAddr(a))
 		require.NoError(t, err)
 		require.Equal(t, Route{Local: true, OnLink: true, Source: loopback}, r)
 	}
-	r, _ := RouteTo(netip.MustParseAddr("203.0.113.9")) // there may be no route
+	r, _ := Here.RouteTo(netip.MustParseAddr("203.0.113.9")) // there may be no route
 	require.False(t, r.Local)
 }
 
@@ -33,11 +33,11 @@ func TestFindListenerNamesTheSocket(t *testing.T) {
 	require.NoError(t, err)
 
 	port := uint16(l.Addr().(*net.TCPAddr).Port)
-	found, err := FindListener(loopback, netip.AddrPortFrom(loopback, port))
+	found, err := Here.FindListener(loopback, netip.AddrPortFrom(loopback, port))
 	require.NoError(t, err)
-	require.Equal(t, Listener{Inode: uint32(st.Ino), UID: uint32(os.Geteuid())}, found)
+	require.Equal(t, [2]uint32{uint32(st.Ino), uint32(os.Geteuid())}, [2]uint32{found.Inode, found.UID})
 
-	_, err = FindListener(loopback, netip.AddrPortFrom(netip.MustParseAddr("127.9.9.9"), port))
+	_, err = Here.FindListener(loopback, netip.AddrPortFrom(netip.MustParseAddr("127.9.9.9"), port))
 	require.ErrorIs(t, err, unix.ENOENT)
 }
 

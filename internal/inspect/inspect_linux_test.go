@@ -11,6 +11,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 
 	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 type fixedCounters meter.Counters
@@ -19,8 +20,9 @@ func (c fixedCounters) Counters() meter.Counters { return meter.Counters(c) }
 
 func addConn(sent uint64) *ConnRecord {
 	r := &ConnRecord{
-		Source: fixedCounters{BytesSent: sent, MemoryHeld: 1},
-		Local:  netip.MustParseAddrPort("127.0.0.1:1"), Remote: netip.MustParseAddrPort("127.0.0.1:2"),
+		Transport: setup.SHM,
+		Source:    fixedCounters{BytesSent: sent, MemoryHeld: 1},
+		Local:     netip.MustParseAddrPort("127.0.0.1:1"), Remote: netip.MustParseAddrPort("127.0.0.1:2"),
 	}
 	r.Add()
 	return r

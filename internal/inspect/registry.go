@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/poller"
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Process is the listeners and fast connections of one process.
@@ -41,7 +43,8 @@ type ConnSource interface {
 // exported fields before Add.
 type ConnRecord struct {
 	Source        ConnSource
-	RDMA          bool
+	Transport     setup.Transport // the fast one that it has, or may move to
+	Anchored      bool
 	Local, Remote fmt.Stringer
 
 	prev, next *ConnRecord
@@ -65,7 +68,7 @@ var registry struct {
 	totals    Totals // with the counters of closed connections only
 
 	server   *server
-	stopping bool
+	settling bool
 }
 
 // Add lists r.
@@ -77,14 +80,18 @@ func (r *ConnRecord) Add() {
 		r.next.prev = r
 	}
 	g.conns = r
-	if r.RDMA {
+	if r.Transport == setup.RDMA {
 		g.totals.RDMAConns++
 		g.totals.RDMAOpened++
 	} else {
 		g.totals.SHMConns++
 		g.totals.SHMOpened++
 	}
-	serve()
+	if r.Anchored {
+		settleSoon()
+	} else {
+		settle()
+	}
 }
 
 // Remove takes r off the list, once, and keeps its counters in the totals.
@@ -103,13 +110,13 @@ func (r *ConnRecord) Remove() {
 		g.conns = r.next
 	}
 	r.prev, r.next = nil, nil
-	if r.RDMA {
+	if r.Transport == setup.RDMA {
 		g.totals.RDMAConns--
 	} else {
 		g.totals.SHMConns--
 	}
 	g.totals.Counters.Add(final)
-	stopWhenEmpty()
+	settleSoon()
 }
 
 // Add lists r.
@@ -121,7 +128,7 @@ func (r *ListenerRecord) Add() {
 		g.listeners = map[*ListenerRecord]struct{}{}
 	}
 	g.listeners[r] = struct{}{}
-	serve()
+	settle()
 }
 
 // Remove takes r off the list.
@@ -129,33 +136,42 @@ func (r *ListenerRecord) Remove() {
 	registry.mu.Lock()
 	defer registry.mu.Unlock()
 	delete(registry.listeners, r)
-	stopWhenEmpty()
+	settleSoon()
 }
 
-func serve() {
-	if registry.server == nil {
-		registry.server = startServer()
-	}
-}
+// settleAfter is how long the server lags behind the first anchored connection and
+// the last of any kind, so that a short one does not pay for a socket. It is well
+// within the time that a leak checker allows.
+const settleAfter = 50 * time.Millisecond
 
 func empty() bool { return registry.conns == nil && len(registry.listeners) == 0 }
 
-// stopWhenEmpty stops the server after a pause, so that a program that dials
-// and closes in a loop does not make a socket each time.
-func stopWhenEmpty() {
-	g := &registry
-	if !empty() || g.stopping {
-		return
+// settle has the server run while anything is listed. A synctest bubble may stop
+// it, but cannot own its goroutine or a timer.
+func settle() {
+	switch g := &registry; {
+	case empty() && g.server != nil:
+		g.server.stop()
+		g.server = nil
+	case !empty() && g.server == nil && !poller.InBubble():
+		g.server = startServer()
 	}
-	g.stopping = true
-	time.AfterFunc(time.Second, func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if g.stopping = false; empty() && g.server != nil {
-			g.server.stop()
-			g.server = nil
-		}
-	})
+}
+
+func settleSoon() {
+	switch g := &registry; {
+	case g.settling || empty() == (g.server == nil):
+	case poller.InBubble():
+		settle()
+	default:
+		g.settling = true
+		time.AfterFunc(settleAfter, func() {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			g.settling = false
+			settle()
+		})
+	}
 }
 
 // snapshot copies the lists, so that nothing else is locked under the registry.
@@ -190,10 +206,7 @@ func describe() Process {
 		p.Listeners = append(p.Listeners, r.Describe())
 	}
 	for _, r := range conns {
-		c := Conn{Transport: "shm", Local: r.Local.String(), Remote: r.Remote.String(), Counters: r.Source.Counters()}
-		if r.RDMA {
-			c.Transport = "rdma"
-		}
+		c := Conn{Transport: r.Transport.String(), Local: r.Local.String(), Remote: r.Remote.String(), Counters: r.Source.Counters()}
 		p.Conns = append(p.Conns, c)
 	}
 	return p

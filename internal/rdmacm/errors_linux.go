@@ -101,3 +101,10 @@ func portTaken(addr netip.AddrPort) error {
 		Err:    syscall.EADDRINUSE,
 	}
 }
+
+// ErrLoopback says why a loopback address is neither served nor dialed: the kernel
+// takes it for a wildcard, which would let other hosts in.
+var ErrLoopback error = &setup.Unavailable{
+	Cause:  "loopback addresses are not served over RDMA",
+	Remedy: "use an address that `sdpcat devices` lists",
+}

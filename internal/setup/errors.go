@@ -43,6 +43,7 @@ const (
 	RefusedClosed
 	RefusedMalformed
 	RefusedLimit
+	RefusedUnvisited
 )
 
 func (r Refusal) Error() string {
@@ -61,6 +62,8 @@ func (r Refusal) Error() string {
 		return "connection refused: the listener could not read the handshake"
 	case RefusedLimit:
 		return "connection refused: the listener's limit for one peer is reached"
+	case RefusedUnvisited:
+		return "connection refused: the listener takes another user only if TCP reaches it too"
 	}
 	return "connection refused: reason " + strconv.Itoa(int(r))
 }

@@ -4,6 +4,7 @@ package setup
 
 import (
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/link"
@@ -20,11 +21,44 @@ const (
 	ZeroCopyOff
 )
 
+var zeroCopyNames = []string{"auto", "read", "write", "off"}
+
+// String returns the mode's name in SDPNET_ZEROCOPY.
+func (m ZeroCopy) String() string { return zeroCopyNames[m] }
+
+// Forced reports whether the mode asks for zero copy wherever it is possible.
+func (m ZeroCopy) Forced() bool { return m == ZeroCopyRead || m == ZeroCopyWrite }
+
+// Moves says when an anchored stream changes its path. All but the first are for
+// tests, which set SDPNET_TEST_MOVE.
+type Moves uint8
+
+// The policies for moves.
+const (
+	MoveWhenLively Moves = iota
+	MoveAtOnce
+	MoveAtRandom // up at once, and down after a random time, over and over
+)
+
 // Config is the settings of one dial or listener, with the environment and the
 // defaults already applied.
 type Config struct {
 	// Log receives decisions. It is never nil.
 	Log *slog.Logger
+
+	// Offered are the transports of the network, and Allowed those of them that the
+	// options and the environment leave.
+	Offered, Allowed TransportSet
+
+	// A connection may leave TCP only if each list has its listener's port, or its peer.
+	Ports [][]PortRange
+	Peers [][]netip.Prefix
+
+	// DirectFromAnyUser lets other users reach a "tcp" listener over shared memory
+	// without passing the firewall.
+	DirectFromAnyUser bool
+
+	Moves Moves
 
 	// Fallback is set when plain TCP may be used instead.
 	Fallback bool

@@ -21,7 +21,7 @@ import (
 )
 
 func TestDialWriteCloseBeforeAccept(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		sent := make(map[string]testnet.Stream)
 		for id, n := range []int{0, 1, 5000, testenv.Scale(1<<20, 32<<10), 0, 70} {
@@ -40,7 +40,7 @@ func TestDialWriteCloseBeforeAccept(t *testing.T) {
 }
 
 func TestBurstBeforeAccept(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		var dials []*testnet.Call
 		for range testenv.Scale(500, 24) {
@@ -65,7 +65,7 @@ func TestBurstBeforeAccept(t *testing.T) {
 }
 
 func TestServerSpeaksFirst(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		go func() {
 			for c, err := l.Accept(); err == nil; c, err = l.Accept() {
@@ -83,7 +83,7 @@ func TestServerSpeaksFirst(t *testing.T) {
 }
 
 func TestResetBeforeAcceptIsNoErrorOfAccept(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		require.NoError(t, abort(testnet.Dial(t, network, l.Addr().String())))
 		good := testnet.Dial(t, network, l.Addr().String())
@@ -98,7 +98,7 @@ func TestResetBeforeAcceptIsNoErrorOfAccept(t *testing.T) {
 }
 
 func TestClosingListenerResetsOnlyTheUnaccepted(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
 		quiet, talker := testnet.Dial(t, network, l.Addr().String()), testnet.Dial(t, network, l.Addr().String())
@@ -114,7 +114,7 @@ func TestClosingListenerResetsOnlyTheUnaccepted(t *testing.T) {
 // A dial that races with the listener's Close fails, is reset or is served.
 // It is never left hanging.
 func TestDialRacesListenerClose(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for range testenv.Scale(40, 4) {
 			l := listenOn(t, network, testnet.OwnPort(t, network))
 			go testnet.ServeEcho(l)
@@ -145,7 +145,7 @@ func TestDialRacesListenerClose(t *testing.T) {
 
 // Clients wait for a server to start by dialing again while they are refused.
 func TestDialRacesListen(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for range testenv.Scale(80, 4) {
 			l := listenOn(t, network, testnet.OwnPort(t, network))
 			address := l.Addr().String()
@@ -172,7 +172,7 @@ func TestDialRacesListen(t *testing.T) {
 // Dials are cancelled at every stage. Accept reports none of that, and no
 // connection that it returns is left open with nobody at the other end.
 func TestCancelledDialsLeaveNoOrphan(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		ended := make(chan *testnet.Call, 1000)
 		acceptor := testnet.Go(func() error {
@@ -211,7 +211,7 @@ func TestCancelledDialsLeaveNoOrphan(t *testing.T) {
 
 // Accept deadlines that strike as connections arrive lose none of them.
 func TestAcceptorsWithDeadlinesLoseNothing(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := listenOn(t, testnet.Auto, testnet.AnyPort(t, network))
 		var acceptors []*testnet.Call
 		for range 3 {
@@ -241,8 +241,9 @@ func TestAcceptorsWithDeadlinesLoseNothing(t *testing.T) {
 }
 
 func TestListenerFileIsTheTCPSocket(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
+		testnet.PairOn(t, network, l) // one that has never accepted would leave the fast paths to the heir
 		f, err := l.File()
 		require.NoError(t, err)
 		heir, err := net.FileListener(f)

@@ -15,7 +15,7 @@ import (
 )
 
 func TestAddresses(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
 		check := func() {
@@ -41,7 +41,7 @@ func TestAddresses(t *testing.T) {
 // Servers key their tables on the remote address, whatever the transport, and
 // for as long as their own end is open.
 func TestRemoteAddressesAreUnique(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l, err := sdpnet.Listen("tcp", testnet.AnyPort(t, network))
 		require.NoError(t, err)
 		defer l.Close()
@@ -60,7 +60,7 @@ func TestRemoteAddressesAreUnique(t *testing.T) {
 }
 
 func TestNobodyListens(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := listenOn(t, network, testnet.OwnPort(t, network))
 		address := l.Addr().String()
 		for range 5 {
@@ -70,7 +70,8 @@ func TestNobodyListens(t *testing.T) {
 			_, err := testnet.DialTo(network, address)
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
 			require.IsType(t, &net.OpError{}, err)
-			require.Regexp(t, "^dial "+network+" "+address+": .*connection refused", err.Error())
+			name, _ := testnet.Ours(network)
+			require.Regexp(t, "^dial "+name+" "+address+": .*connection refused", err.Error())
 
 			// The port is free at once, though a connection of the old listener lives.
 			l = listenOn(t, network, address)
@@ -80,7 +81,7 @@ func TestNobodyListens(t *testing.T) {
 }
 
 func TestPortInUse(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, pair := range [][2]string{{network, network}, {network, "tcp"}, {"tcp", network}} {
 			_, err := testnet.ListenAt(pair[1], listenOn(t, pair[0], testnet.AnyPort(t, network)).Addr().String())
 			require.ErrorIs(t, err, syscall.EADDRINUSE, "%s after %s", pair[1], pair[0])

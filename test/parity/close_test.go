@@ -38,7 +38,7 @@ func TestCloseOfBothFullDirections(t *testing.T) {
 
 // What an interrupted Write counted arrives, and nothing more.
 func TestCloseUnderWriteCountsExactly(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for i := range testenv.Scale(30, 4) {
 			a, b := testnet.Pair(t, network)
 			var out, in testnet.Stream
@@ -91,7 +91,7 @@ func TestWritesToClosedPeerFail(t *testing.T) {
 // A peer that closes having read everything must not turn the end of its own
 // data into a reset, whatever the protocol still has to tell it.
 func TestCleanCloseAfterExchangeIsNoReset(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		for range testenv.Scale(100, 8) {
 			a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
@@ -112,7 +112,7 @@ func TestCleanCloseAfterExchangeIsNoReset(t *testing.T) {
 
 func TestHalfCloseLeavesTheOtherDirectionOpen(t *testing.T) {
 	t.Parallel()
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		t.Parallel()
 		l := testnet.Listen(t, network)
 		a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
@@ -138,7 +138,7 @@ func TestHalfCloseLeavesTheOtherDirectionOpen(t *testing.T) {
 // A new connection may take a closed one's memory. Nothing of the old one,
 // neither its bytes nor a late call, may reach the new one.
 func TestClosedConnectionCannotTouchItsSuccessor(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		var old []sdpnet.Conn
 		for range testenv.Scale(100, 6) {

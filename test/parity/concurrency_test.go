@@ -127,7 +127,7 @@ func TestEveryMethodAtOnce(t *testing.T) {
 			}
 		}
 	}
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		for range testenv.Scale(60, 10) {
 			ends := []sdpnet.Conn{testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)}
@@ -151,7 +151,7 @@ func TestEveryMethodAtOnce(t *testing.T) {
 // Pauses of every length put the writer's wake-up at each stage of the
 // reader's going to sleep.
 func TestNoWakeUpIsLost(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		go testnet.ServeEcho(l)
 		for _, conns := range []int{1, 16} {

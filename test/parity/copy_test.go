@@ -125,7 +125,7 @@ func TestCopyFromAndToFiles(t *testing.T) {
 // A proxy's io.Copy splices between TCP and Unix sockets. It must find the
 // stream, not a descriptor, when one side is on a fast path.
 func TestCopyBetweenKindsOfConnection(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, other := range []string{network, "tcp", "unix"} {
 			client, front := testnet.Pair(t, network)
 			var back, server net.Conn

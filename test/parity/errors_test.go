@@ -162,14 +162,13 @@ var states = []struct {
 
 // Every method, in every state, gives the count and the error that TCP gives.
 func TestEveryCallInEveryState(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, state := range states {
 			t.Run(state.name, func(t *testing.T) {
 				listeners := map[string]net.Listener{"tcp": testnet.Listen(t, "tcp"), network: testnet.Listen(t, network)}
 				try := func(network string, p probe) string {
-					a := testnet.Dial(t, network, listeners[network].Addr().String())
+					a, b := testnet.PairOn(t, network, listeners[network])
 					defer a.Close()
-					b := testnet.Accept(t, listeners[network])
 					defer b.Close()
 					state.enter(t, a, b)
 					var n int64
@@ -218,7 +217,7 @@ func TestWakingBlockedCalls(t *testing.T) {
 		{"the peer's Close", all, func(_, b sdpnet.Conn) error { return b.Close() }},
 		{"the peer's reset", all, func(_, b sdpnet.Conn) error { return abort(b) }},
 	}
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, waker := range wakers {
 			for _, call := range waker.wakes {
 				t.Run(call+" by "+waker.name, func(t *testing.T) {
@@ -283,7 +282,7 @@ func TestListenerErrors(t *testing.T) {
 		note("File", err)
 		return lines
 	}
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		require.Equal(t, transcript(t, "tcp"), transcript(t, network))
 	})
 }

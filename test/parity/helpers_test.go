@@ -71,7 +71,7 @@ func gone(err error) bool {
 // onPairs runs f on each transport, with a as the dialed end and then as the
 // accepted one.
 func onPairs(t *testing.T, f func(t *testing.T, a, b sdpnet.Conn)) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		t.Run("dialed", func(t *testing.T) {
 			a, b := testnet.Pair(t, network)
 			f(t, a, b)
@@ -85,7 +85,7 @@ func onPairs(t *testing.T, f func(t *testing.T, a, b sdpnet.Conn)) {
 
 // onPair is onPairs with a as the dialed end only, for costly tests.
 func onPair(t *testing.T, f func(t *testing.T, a, b sdpnet.Conn)) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		a, b := testnet.Pair(t, network)
 		f(t, a, b)
 	})

@@ -73,7 +73,7 @@ func startSite(t *testing.T, network, protocol string, handler http.HandlerFunc)
 }
 
 func onSites(t *testing.T, f func(t *testing.T, network, protocol string)) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, protocol := range []string{"http1", "https1", "h2", "h2c"} {
 			t.Run(protocol, func(t *testing.T) { f(t, network, protocol) })
 		}
@@ -102,7 +102,7 @@ func (s site) post(network string, id uint32, n int) error {
 	data := testnet.Stream{ID: id}.Peek(n)
 	resp, err := s.client.Post(s.URL, "", bytes.NewReader(data))
 	got, err := body(resp, err)
-	if err == nil && (got != string(data) || resp.Header.Get("Transport") != network) {
+	if err == nil && (got != string(data) || resp.Header.Get("Transport") != testenv.TransportOf(network)) {
 		err = fmt.Errorf("%d bytes came back as %d, with %s and %v", n, len(got), resp.Status, resp.Header)
 	}
 	return err
@@ -115,7 +115,7 @@ func TestHTTPRequests(t *testing.T) {
 			var reused bool
 			ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
 				reused = info.Reused
-				assert.Equal(t, network, sdpnet.TransportOf(info.Conn).String())
+				assert.Equal(t, testenv.TransportOf(network), sdpnet.TransportOf(info.Conn).String())
 			}})
 			req, err := http.NewRequestWithContext(ctx, http.MethodGet, s.URL, nil)
 			require.NoError(t, err)
@@ -226,13 +226,13 @@ func checkUpgrade(t *testing.T, network string, s site) {
 }
 
 func TestHTTPHijack(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		checkUpgrade(t, network, startSite(t, network, "http1", switchToEcho))
 	})
 }
 
 func TestHTTPReverseProxy(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, hops := range [][2]string{{network, network}, {"tcp", network}, {network, "tcp"}} {
 			origin := startSite(t, hops[1], "http1", switchToEcho)
 			target, err := url.Parse(origin.URL)
@@ -255,7 +255,7 @@ func TestHTTPReverseProxy(t *testing.T) {
 // The server answers without reading the body, half-closes, and closes later.
 func TestHTTPEarlyAnswerSurvivesUnreadBody(t *testing.T) {
 	t.Parallel()
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		s := startSite(t, network, "http1", func(w http.ResponseWriter, _ *http.Request) {
 			http.Error(w, "too large", http.StatusRequestEntityTooLarge)
 		})
@@ -270,7 +270,7 @@ func TestHTTPEarlyAnswerSurvivesUnreadBody(t *testing.T) {
 }
 
 func TestHTTPServerTimeoutsDropSilentClients(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		server := &http.Server{ReadHeaderTimeout: 20 * time.Millisecond}
 		serving := testnet.Go(func() error { return server.Serve(l) })

@@ -18,6 +18,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	testenv.MoveEagerly()
 	testenv.Main(m, map[string]testenv.Role{
 		// Each reports the transport of one connection.
 		"dial": func(args []string) error {
@@ -73,9 +74,9 @@ func TestListenErrorsAreThoseOfNet(t *testing.T) {
 
 // A plain server gets one connection for each dial, with the program's bytes alone.
 func TestPlainServerSeesNothingOfOurs(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := listenOn(t, "tcp", testnet.AnyPort(t, network))
-		if network != "tcp" {
+		if network != "tcp" && !testenv.Anchored(network) {
 			_, err := testnet.DialTo(network, l.Addr().String())
 			require.ErrorAs(t, err, new(*sdpnet.PathError))
 		}
@@ -93,7 +94,7 @@ func TestPlainServerSeesNothingOfOurs(t *testing.T) {
 
 // A plain client is accepted though it says nothing, and hears the program alone.
 func TestPlainClientSeesNothingOfOurs(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := listenOn(t, testnet.Auto, testnet.AnyPort(t, network))
 		works(t, testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l))
 		a, b := testnet.Dial(t, "tcp", l.Addr().String()), testnet.Accept(t, l)
@@ -155,7 +156,7 @@ func TestKeepAliveOfPlainConnections(t *testing.T) {
 }
 
 func TestUpgrade(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		plain := listenOn(t, "tcp", testnet.OwnPort(t, network)).(*net.TCPListener)
 		address := plain.Addr().String()
 		early := testnet.Dial(t, testnet.Auto, address)

@@ -53,7 +53,7 @@ func TestKeepAliveSparesLivePeer(t *testing.T) {
 }
 
 func TestExtremeBufferSizes(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for _, size := range []int{-1, 0, 1, math.MaxInt32} {
 			a, b := testnet.Pair(t, network)
 			require.NoError(t, errors.Join(a.SetReadBuffer(size), a.SetWriteBuffer(size)))

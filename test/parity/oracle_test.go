@@ -46,10 +46,16 @@ func (e *end) report(n int64, err error) string {
 // TestOracle runs random scripts on TCP and on each transport. Every step must
 // report the same on both.
 func TestOracle(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		scripts := testenv.Scale(100, 12)
 		if testenv.Long() {
 			scripts *= 50
+		}
+		if testenv.Anchored(network) {
+			t.Run("moving at random", func(t *testing.T) {
+				t.Setenv("SDPNET_TEST_MOVE", "random")
+				runOracle(t, network, sdpnet.Options{}, scripts, false)
+			})
 		}
 		if network != "rdma" {
 			runOracle(t, network, sdpnet.Options{}, scripts, false)
@@ -81,11 +87,13 @@ func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int
 	subject, dial := net.Listener(reference), dialTCP
 	if network != "tcp" {
 		var err error
-		subject, err = (&sdpnet.ListenConfig{Options: options}).Listen(t.Context(), network, testnet.AnyPort(t, network))
+		name, usual := testnet.Ours(network)
+		options.Transports = usual.Transports
+		subject, err = (&sdpnet.ListenConfig{Options: options}).Listen(t.Context(), name, testnet.AnyPort(t, network))
 		require.NoError(t, err)
 		defer subject.Close()
 		dialer := sdpnet.Dialer{Options: options, Timeout: testenv.Patience()}
-		dial = func() (net.Conn, error) { return dialer.Dial(network, subject.Addr().String()) }
+		dial = func() (net.Conn, error) { return dialer.Dial(name, subject.Addr().String()) }
 	}
 	uncopied := func() uint64 { return sdpnet.ReadStats().Counters.BytesNotCopied }
 	start := uncopied()
@@ -111,6 +119,10 @@ func perform(t *testing.T, seed uint64, script []step, l net.Listener, dial func
 	defer dialed.Close()
 	ends := [2]*end{{Conn: dialed.(sdpnet.Conn)}, {Conn: testnet.Accept(t, l)}}
 	defer ends[1].Close()
+	// An anchored stream starts half of the scripts on its link, and moves during the rest.
+	if info := sdpnet.InfoOf(dialed); info.Sending != info.Transport && seed%2 == 0 {
+		testnet.MoveUp(t, dialed, ends[1].Conn)
+	}
 	for i, e := range ends {
 		e.peer, e.out.ID, e.in.ID = ends[1-i], uint32(seed)+uint32(i), uint32(seed)+uint32(1-i)
 	}

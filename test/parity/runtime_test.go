@@ -65,7 +65,7 @@ func collectUntil(t *testing.T, call *testnet.Call) error {
 }
 
 func TestForgottenConnectionIsClosed(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		use := func(c net.Conn, err error) {
 			require.NoError(t, err)
@@ -85,7 +85,7 @@ func TestForgottenConnectionIsClosed(t *testing.T) {
 }
 
 func TestForgottenListenerIsClosed(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l, err := testnet.ListenAt(network, testnet.AnyPort(t, network))
 		require.NoError(t, err)
 		address := l.Addr().String()
@@ -103,7 +103,7 @@ func TestBlockedCallKeepsConnectionAlive(t *testing.T) {
 		"WriteTo": func(c sdpnet.Conn) error { _, err := c.WriteTo(io.Discard); return err },
 		"Write":   func(c sdpnet.Conn) error { _, err := c.Write(zeros); return err },
 	}
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		for name, call := range calls {
 			blocked := testnet.Go(func() error {
@@ -125,7 +125,7 @@ func TestBlockedCallKeepsConnectionAlive(t *testing.T) {
 }
 
 func TestSignalsInterruptNothing(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		go testnet.ServeEcho(l)
 		work := testnet.Go(func() error {

@@ -20,7 +20,7 @@ import (
 
 // Programs that write on both ends before either reads depend on the slack.
 func TestSlackInBothDirections(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		// The kernel's slack varies with its settings and its overhead.
 		slack := 4_000_000
 		if network == "tcp" {
@@ -62,7 +62,7 @@ func heapInUse() int64 {
 }
 
 func TestFullConnectionHoldsUpNothingElse(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		l := testnet.Listen(t, network)
 		a, b := testnet.Dial(t, network, l.Addr().String()), testnet.Accept(t, l)
 		before := heapInUse()
@@ -105,7 +105,7 @@ func TestSmallReadBufferShrinksSlack(t *testing.T) {
 // any moment of that, must survive it.
 func TestUnreadDataSurvivesIdleness(t *testing.T) {
 	t.Parallel()
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		t.Parallel()
 		l := testnet.Listen(t, network)
 		var calls []*testnet.Call

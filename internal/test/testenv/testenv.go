@@ -14,12 +14,14 @@
 package testenv
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"runtime"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 )
@@ -73,6 +75,39 @@ func Transports(t *testing.T, f func(t *testing.T, network string)) {
 	each(t, f, "shm", "rdma", "tcp")
 }
 
+// The anchored networks are sdpnet's "tcp", between ends that can move the stream to
+// that transport.
+const (
+	AnchoredSHM  = "anchored-shm"
+	AnchoredRDMA = "anchored-rdma"
+)
+
+// TransportOf returns the transport that the connections of a test network choose.
+func TransportOf(network string) string { return strings.TrimPrefix(network, "anchored-") }
+
+// Anchored reports whether network is one of the anchored networks.
+func Anchored(network string) bool { return TransportOf(network) != network }
+
+// AllTransports is [Transports] with the anchored networks too.
+func AllTransports(t *testing.T, f func(t *testing.T, network string)) {
+	t.Helper()
+	each(t, f, "shm", AnchoredSHM, "rdma", AnchoredRDMA, "tcp")
+}
+
+// AnchoredTransports runs f on the anchored networks and on tcp.
+func AnchoredTransports(t *testing.T, f func(t *testing.T, network string)) {
+	t.Helper()
+	each(t, f, AnchoredSHM, AnchoredRDMA, "tcp")
+}
+
+// MoveEagerly has the anchored streams of this process and its children pair at
+// once, unless SDPNET_TEST_MOVE says otherwise.
+func MoveEagerly() {
+	if err := os.Setenv("SDPNET_TEST_MOVE", cmp.Or(os.Getenv("SDPNET_TEST_MOVE"), "eager")); err != nil {
+		panic(err)
+	}
+}
+
 // FastTransports is [Transports] without tcp.
 func FastTransports(t *testing.T, f func(t *testing.T, network string)) {
 	t.Helper()
@@ -94,7 +129,7 @@ func each(t *testing.T, f func(t *testing.T, network string), networks ...string
 // not have that transport.
 func Host(t testing.TB, network string) string {
 	t.Helper()
-	switch network {
+	switch TransportOf(network) {
 	case "rdma":
 		addr, err := rdmaAddr()
 		if err == nil {

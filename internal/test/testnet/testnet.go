@@ -7,6 +7,9 @@ package testnet
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"net/netip"
@@ -27,28 +30,37 @@ const (
 	Hasty = "hasty"
 )
 
+// Ours returns sdpnet's name for a test network other than "tcp", and its options.
+func Ours(network string) (name string, o sdpnet.Options) {
+	switch network {
+	case Hasty:
+		o.HandshakeTimeout = 300 * time.Millisecond
+	case testenv.AnchoredRDMA:
+		o.Transports = []sdpnet.Transport{sdpnet.RDMA, sdpnet.TCP}
+	case Auto, testenv.AnchoredSHM:
+	default:
+		return network, o
+	}
+	return "tcp", o
+}
+
 // ListenAt listens on network.
 func ListenAt(network, address string) (net.Listener, error) {
-	switch network {
-	case "tcp":
+	if network == "tcp" {
 		return net.Listen("tcp", address)
-	case Auto:
-		return sdpnet.Listen("tcp", address)
 	}
-	return sdpnet.Listen(network, address)
+	var lc sdpnet.ListenConfig
+	network, lc.Options = Ours(network)
+	return lc.Listen(context.Background(), network, address)
 }
 
 // DialContext dials on network.
 func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	var d sdpnet.Dialer
-	switch network {
-	case "tcp":
+	if network == "tcp" {
 		return new(net.Dialer).DialContext(ctx, "tcp", address)
-	case Auto:
-		network = "tcp"
-	case Hasty:
-		network, d.Options.HandshakeTimeout = "tcp", 300*time.Millisecond
 	}
+	var d sdpnet.Dialer
+	network, d.Options = Ours(network)
 	return d.DialContext(ctx, network, address)
 }
 
@@ -73,7 +85,7 @@ func AnyPort(t testing.TB, network string) string {
 // staying free. On loopback, no other test and no dialer has its IP address.
 func OwnPort(t testing.TB, network string) string {
 	t.Helper()
-	if address := AnyPort(t, network); network == "rdma" {
+	if address := AnyPort(t, network); testenv.TransportOf(network) == "rdma" {
 		return address
 	}
 	octet := func() byte { return byte(1 + rand.IntN(254)) }
@@ -97,7 +109,7 @@ func Dial(t testing.TB, network, address string) sdpnet.Conn {
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	if network != Auto && network != Hasty {
-		require.Equal(t, network, sdpnet.TransportOf(c).String())
+		require.Equal(t, testenv.TransportOf(network), sdpnet.TransportOf(c).String())
 	}
 	return c
 }
@@ -111,12 +123,44 @@ func Accept(t testing.TB, l net.Listener) sdpnet.Conn {
 	return c.(sdpnet.Conn)
 }
 
-// Pair returns the two ends of a new connection.
+// Pair returns the two ends of a new connection, which are on the network's transport.
 func Pair(t testing.TB, network string) (dialed, accepted sdpnet.Conn) {
 	t.Helper()
-	l := Listen(t, network)
+	return PairOn(t, network, Listen(t, network))
+}
+
+// PairOn is [Pair] with a listener that is there already.
+func PairOn(t testing.TB, network string, l net.Listener) (dialed, accepted sdpnet.Conn) {
+	t.Helper()
 	dialed = Dial(t, network, l.Addr().String())
-	return dialed, Accept(t, l)
+	accepted = Accept(t, l)
+	if testenv.Anchored(network) {
+		MoveUp(t, dialed, accepted)
+	}
+	return dialed, accepted
+}
+
+// MoveUp passes bytes to and fro until both directions of an anchored stream have
+// carried one on a fast path.
+func MoveUp(t testing.TB, a, b net.Conn) {
+	t.Helper()
+	pass := func(from, to net.Conn) (fast bool, err error) {
+		before, one := sdpnet.InfoOf(to).Paths.TCP.Received, []byte{0}
+		if _, err = from.Write(one); err == nil {
+			_, err = io.ReadFull(to, one)
+		}
+		return sdpnet.InfoOf(to).Paths.TCP.Received == before, err
+	}
+	require.NoError(t, Do(t, func() error {
+		for start := time.Now(); time.Since(start) < testenv.Patience()/2; time.Sleep(min(time.Since(start)/16, testenv.Scale(time.Millisecond, 20*time.Millisecond))) {
+			there, err1 := pass(a, b)
+			back, err2 := pass(b, a)
+			if err := errors.Join(err1, err2); err != nil || there && back && sdpnet.InfoOf(a).Moves != nil {
+				return err
+			}
+		}
+		return fmt.Errorf("the stream does not move: %v; at the other end: %v", sdpnet.InfoOf(a).PassedOver, sdpnet.InfoOf(b).PassedOver)
+	}))
 }
 
 // ServeEcho sends back what each of l's connections receives, until l closes.

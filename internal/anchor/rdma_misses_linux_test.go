@@ -1,4 +1,4 @@
-package cm
+package anchor
 
 import (
 	"net/netip"
@@ -64,8 +64,8 @@ func TestOwnFailuresAreNotRemembered(t *testing.T) {
 
 func TestMissesAreBounded(t *testing.T) {
 	var c missCache
-	for port := range uint16(3 * maxMisses) {
+	for port := range uint16(3 * maxListeners) {
 		c.record(netip.AddrPortFrom(missedPeer.Addr(), port), errSilent, usualPatience, time.Now())
-		require.LessOrEqual(t, len(c.misses), maxMisses)
+		require.LessOrEqual(t, len(c.misses), maxListeners)
 	}
 }

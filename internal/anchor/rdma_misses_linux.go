@@ -1,4 +1,4 @@
-package cm
+package anchor
 
 import (
 	"errors"
@@ -22,12 +22,11 @@ const (
 	// believed only after this many in a second, and only for that second.
 	refusalsPerSecond = 16
 
-	maxMisses = 4096
+	// maxListeners is the most listeners that we remember anything of.
+	maxListeners = 4096
 )
 
-// rdmaMisses spares dials that can fall back the wait for peers without RDMA.
-var rdmaMisses missCache
-
+// missCache spares dials the wait for listeners without RDMA.
 type missCache struct {
 	mu     sync.Mutex
 	misses map[netip.AddrPort]miss
@@ -70,7 +69,7 @@ func (c *missCache) record(remote netip.AddrPort, err error, patience time.Durat
 		return
 	case !unavailable:
 		return
-	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, errUnproven):
+	case errors.Is(err, syscall.ETIMEDOUT):
 		if m.hasty(patience) {
 			m = miss{}
 		}
@@ -97,9 +96,9 @@ func (c *missCache) makeRoom(now time.Time) {
 	if c.misses == nil {
 		c.misses = map[netip.AddrPort]miss{}
 	}
-	if len(c.misses) >= maxMisses {
+	if len(c.misses) >= maxListeners {
 		maps.DeleteFunc(c.misses, func(_ netip.AddrPort, m miss) bool {
-			return now.After(m.until) || len(c.misses) > maxMisses*3/4
+			return now.After(m.until) || len(c.misses) > maxListeners*3/4
 		})
 	}
 }

@@ -1,4 +1,4 @@
-package sdpnet
+package stream
 
 import (
 	"errors"
@@ -52,29 +52,35 @@ func rawStream(v any) syscall.RawConn {
 	return raw
 }
 
-// awaitInput blocks in the runtime's poller until the descriptor can be read. If
-// that is likely, it only checks the descriptor's deadline.
-func awaitInput(raw syscall.RawConn, likely bool) error {
-	if likely {
-		return raw.Read(func(uintptr) bool { return true })
+// awaitInput blocks in the runtime's poller until the descriptor can be read. It
+// reports false if that would give no byte, but the end or an error.
+func awaitInput(raw syscall.RawConn) (bytes bool) {
+	have := func(fd uintptr) bool {
+		n, err := unix.IoctlGetInt(int(fd), unix.TIOCINQ)
+		return err == nil && int32(n) != 0
 	}
-	return raw.Read(func(fd uintptr) bool {
+	err := raw.Read(func(fd uintptr) bool {
+		if bytes = have(fd); bytes {
+			return true
+		}
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		bytes = n > 0 && have(fd)
 		return n > 0 || err != nil
 	})
+	return bytes && err == nil
 }
 
-// fillFrom is ReadFrom without the copy. If it has not handled all of r, the
-// caller goes on in the ordinary way, which also meets and reports any error of
-// r's that leaves it in place.
-func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
+// FillFrom is ReadFrom without the copy. If it has not handled all of r, the
+// caller goes on in the ordinary way, which also meets the end of r, and any error
+// that stays in place.
+func FillFrom(c Lender, r io.Reader) (total int64, handled bool, err error) {
 	left := int64(math.MaxInt64)
 	if lr, ok := r.(*io.LimitedReader); ok {
 		left, r = lr.N, lr.R
 		defer func() { lr.N -= total }()
 	}
 	raw := rawStream(r)
-	if raw == nil || c.stream.ZeroCopyForced() {
+	if raw == nil || c.ZeroCopyForced() {
 		return 0, false, nil
 	}
 	var (
@@ -85,21 +91,25 @@ func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
 	)
 	read := func(fd uintptr) { n, readErr = unix.Read(int(fd), buf) }
 	fill := func(b []byte) int {
-		buf, n, readErr = b, 0, nil
+		buf = b
 		pollErr = raw.Control(read) // raw.Read would wait for r's other readers, holding the stream
 		return max(n, 0)
 	}
 	// An error of ours counts only if r has something to write, so wait for that first.
-	for ready := false; left > 0; {
-		if awaitInput(raw, ready) != nil {
+	for left > 0 {
+		if !awaitInput(raw) {
 			return total, false, nil
 		}
-		k, err := c.stream.Fill(int(min(left, 1<<20)), fill)
+		n, readErr = 0, nil
+		k, err := c.Fill(int(min(left, 1<<20)), fill)
 		total, left = total+int64(k), left-int64(k)
-		ready = k == len(buf)
 		switch {
-		case errors.Is(err, syscall.ECONNRESET):
-			return total, true, err // it is reported only once
+		case err != nil && k < n:
+			// A file takes back what was not sent, as with sendfile.
+			_ = raw.Control(func(fd uintptr) { _, _ = unix.Seek(int(fd), int64(k-n), io.SeekCurrent) })
+			return total, true, err
+		case err != nil && !repeats(err):
+			return total, true, err
 		case err != nil || pollErr != nil:
 			return total, false, nil
 		case errors.Is(readErr, unix.EAGAIN), errors.Is(readErr, unix.EINTR):
@@ -112,10 +122,17 @@ func (c *conn) fillFrom(r io.Reader) (total int64, handled bool, err error) {
 	return total, true, nil
 }
 
-// drainTo is WriteTo without the copy, on the same terms as fillFrom.
-func (c *conn) drainTo(w io.Writer) (total int64, handled bool, err error) {
+// repeats reports whether the next Write would fail with err too. Any other error
+// is given only once.
+func repeats(err error) bool {
+	return errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.EPIPE)
+}
+
+// DrainTo is WriteTo without the copy, on the same terms as FillFrom. readError
+// wraps an error of c's.
+func DrainTo(c Lender, w io.Writer, readError func(error) error) (total int64, handled bool, err error) {
 	raw := rawStream(w)
-	if raw == nil || c.stream.ZeroCopyForced() {
+	if raw == nil || c.ZeroCopyForced() {
 		return 0, false, nil
 	}
 	var (
@@ -129,15 +146,15 @@ func (c *conn) drainTo(w io.Writer) (total int64, handled bool, err error) {
 	// raw.Write waits for w's other writers, so the stream is not held around it.
 	move := func(fd uintptr) bool {
 		sink, writeErr = int(fd), nil
-		total += int64(c.stream.TryDrain(write))
+		total += int64(c.TryDrain(write))
 		return !errors.Is(writeErr, unix.EAGAIN)
 	}
 	for {
-		switch _, err := c.stream.Drain(func([]byte) int { return 0 }); {
-		case isEOF(err):
+		switch _, err := c.Drain(func([]byte) int { return 0 }); {
+		case errors.Is(err, io.EOF):
 			return total, true, nil
 		case err != nil:
-			return total, true, c.opError("read", "read", err)
+			return total, true, readError(err)
 		}
 		if raw.Write(move) != nil {
 			return total, false, nil

@@ -1,4 +1,4 @@
-package cm
+package host
 
 import (
 	"unsafe"
@@ -6,9 +6,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dissolve ends a TCP socket's connection and keeps the socket, by connecting it
+// Dissolve ends a TCP socket's connection and keeps the socket, by connecting it
 // to AF_UNSPEC, for which package unix has no address type.
-func dissolve(fd uintptr) {
+func Dissolve(fd uintptr) {
 	var unspec unix.RawSockaddr
 	_, _, _ = unix.Syscall(unix.SYS_CONNECT, fd, uintptr(unsafe.Pointer(&unspec)), unsafe.Sizeof(unspec))
 }

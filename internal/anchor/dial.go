@@ -1,0 +1,74 @@
+package anchor
+
+import (
+	"context"
+	"net/netip"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/poller"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/stream"
+)
+
+// Plan is what a dial has learnt of the listener before it connects.
+type Plan struct {
+	cfg    *setup.Config
+	remote netip.AddrPort
+	misses setup.Misses
+
+	// start makes the stream, or says why not. It is nil if the listener is not ours.
+	start     func(a stream.Anchor) (*stream.Stream, error)
+	transport setup.Transport
+
+	// unanchored is set if the listener is ours, but takes only direct dials on its
+	// fast paths.
+	unanchored *unanchored
+}
+
+// Prepare looks for a listener of ours at remote, and marks the socket if there is
+// one. The socket must not be connected yet.
+func Prepare(ctx context.Context, socket syscall.RawConn, remote netip.AddrPort, cfg *setup.Config) *Plan {
+	p := &Plan{cfg: cfg, remote: host.Unmapped(remote)}
+	why := p.excluded()
+	for _, t := range setup.FastOrder {
+		if p.misses[t] = cfg.Excluded(t); p.misses[t] != nil {
+			continue
+		}
+		if p.misses[t] = why; why == nil {
+			p.misses[t] = p.prepare(ctx, t, socket)
+		}
+		if p.start != nil {
+			p.transport = t
+			break
+		}
+	}
+	return p
+}
+
+func (p *Plan) excluded() error {
+	if err := p.cfg.ExcludedPort(p.remote.Port()); err != nil {
+		return err
+	}
+	if err := p.cfg.ExcludedPeer(p.remote.Addr()); err != nil {
+		return err
+	}
+	if poller.InBubble() {
+		return setup.ErrInBubble // whose clock and channels our background work cannot share
+	}
+	return nil
+}
+
+// Dialed returns the stream of the connected socket, which then owns a. If the
+// connection is to stay plain, it returns nil. It also says why each faster
+// transport is not used.
+func (p *Plan) Dialed(a stream.Anchor) (*stream.Stream, setup.Misses) {
+	if p.start == nil {
+		return nil, p.misses
+	}
+	s, err := p.start(a)
+	if p.misses[p.transport] = err; err != nil && p.transport == setup.SHM {
+		p.misses[setup.RDMA] = err
+	}
+	return s, p.misses
+}

@@ -1,0 +1,22 @@
+package anchor
+
+import (
+	"context"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+func (p *Plan) prepare(ctx context.Context, t setup.Transport, socket syscall.RawConn) error {
+	if t == setup.SHM {
+		return p.prepareSHM(socket)
+	}
+	return p.prepareRDMA(ctx, socket)
+}
+
+// Failed says that the socket could not be connected.
+func (p *Plan) Failed() {
+	if p.transport == setup.RDMA {
+		listeners.forget(p.remote) // what listens there next may not know this host
+	}
+}

@@ -1,0 +1,195 @@
+package anchor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/stream"
+)
+
+// A listener has one of two names, so that its successor can have one before it
+// has gone.
+const listenerNames = 2
+
+func listenerName(inode uint32, i int) string {
+	return shm.RendezvousName(inode) + "/" + strconv.Itoa(i)
+}
+
+type descriptor int
+
+func (d descriptor) Close() error { return unix.Close(int(d)) }
+
+func takeListenerName(ns host.Namespace, inode uint32) (_ io.Closer, err error) {
+	for i := range listenerNames {
+		var fd int
+		if fd, err = ns.TakeName(unix.SOCK_DGRAM, listenerName(inode, i)); err == nil {
+			return descriptor(fd), nil
+		}
+	}
+	return nil, shm.Explain(err)
+}
+
+func hasListenerName(ns host.Namespace, inode uint32) (has bool, err error) {
+	for i := 0; i < listenerNames && !has && err == nil; i++ {
+		has, err = ns.HasName(unix.SOCK_DGRAM, listenerName(inode, i))
+	}
+	return has, err
+}
+
+var (
+	errOldKernel  = &setup.Unavailable{Cause: "moving a TCP connection to shared memory needs Linux 5.10"}
+	errRedirected = &setup.Unavailable{Cause: "the kernel has led the connection elsewhere than to the listener on that port, as NAT does"}
+)
+
+func (p *Plan) prepareSHM(socket syscall.RawConn) error {
+	ns, to := host.NamespaceOf(socket), p.remote.Addr()
+	if to.Is6() && to.IsLinkLocalUnicast() {
+		return shm.ErrZone
+	}
+	if !to.IsLoopback() {
+		if route, err := ns.RouteTo(to); err != nil || !route.Local {
+			return shm.ErrNotLocal
+		}
+	}
+	listener, err := ns.FindListener(to, p.remote)
+	if errors.Is(err, unix.ENOENT) {
+		return errNoListener
+	}
+	var ours, direct bool
+	if err == nil {
+		ours, err = hasListenerName(ns, listener.Inode)
+	}
+	if err == nil && !ours {
+		if direct, err = ns.HasName(unix.SOCK_STREAM, shm.RendezvousName(listener.Inode)); direct {
+			ours, err = hasListenerName(ns, listener.Inode) // it may have just started
+		}
+	}
+	switch {
+	case err != nil:
+		return shm.Explain(err)
+	case !ours && !direct:
+		return shm.ErrPlainListener
+	case host.Steered(socket):
+		return setup.ErrSteered
+	case !ours:
+		return p.suspect(unanchored{p.remote, listener.Inode}, socket)
+	case !listener.ShowsMark:
+		return errOldKernel
+	}
+	if err := host.SetMark(socket, host.MarkAnchor); err != nil {
+		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
+	}
+	p.start = func(a stream.Anchor) (*stream.Stream, error) {
+		ends := shmEnds{ns, host.AddrPort(a.LocalAddr()), p.remote, p.cfg}
+		if _, err := ends.peer(); errors.Is(err, stream.ErrNever) {
+			return nil, errRedirected
+		}
+		return stream.New(a, stream.Config{Settings: p.cfg, Dialed: true, Way: &shmDialer{ends, socketOf(a)}}), nil
+	}
+	return nil
+}
+
+// errNoListener is read only if the connection was made all the same.
+var errNoListener = &setup.Unavailable{
+	Cause:  "the kernel reports no listener on the port",
+	Remedy: "if no NAT rule leads elsewhere, modprobe tcp_diag",
+}
+
+func socketOf(a stream.Anchor) syscall.RawConn {
+	socket, _ := a.SyscallConn() // fails only for a nil connection
+	return socket
+}
+
+// shmEnds is an anchor whose two ends are in one network namespace.
+type shmEnds struct {
+	ns            host.Namespace
+	local, remote netip.AddrPort
+	cfg           *setup.Config
+}
+
+func (shmEnds) Transport() setup.Transport { return setup.SHM }
+
+// peer asks the kernel for the socket at the anchor's other end.
+func (e shmEnds) peer() (host.Socket, error) {
+	peer, err := e.ns.FindConnected(e.remote, e.local)
+	if errors.Is(err, unix.ENOENT) {
+		return peer, fmt.Errorf("the peer's socket has gone: %w", stream.ErrNever)
+	}
+	return peer, explainSHM(err)
+}
+
+func explainSHM(err error) error {
+	if errors.Is(err, host.ErrOtherNamespace) {
+		return fmt.Errorf("%w: %w", err, stream.ErrNever)
+	}
+	return shm.Explain(err)
+}
+
+// anchorName is where the acceptor waits for the dialer whose socket has that cookie.
+func anchorName(cookie uint64) string { return "@sdpnet-anchor/" + strconv.FormatUint(cookie, 10) }
+
+// An offer is the acceptor's first message there: offerMagic, a random name for its
+// process, and a ticket. The dialer puts the ticket in its Hello, on the trunk that
+// it has to that process. If it has none, it sends wantTrunk, and the socket becomes one.
+const (
+	offerMagic = "sdpa"
+	offerLen   = len(offerMagic) + 16 + 16
+	wantTrunk  = 't'
+
+	// waitFor is how long one attempt waits for the peer.
+	waitFor = 5 * time.Second
+)
+
+// credentials returns the process at the other end of a Unix socket, which must be
+// of the user who has the anchor's other end.
+func credentials(file *os.File, peer host.Socket) (cred *unix.Ucred, err error) {
+	raw, _ := file.SyscallConn() // fails only for a nil file
+	err = host.Control(raw, func(fd int) (err error) {
+		cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		return os.NewSyscallError("getsockopt", err)
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case cred.Uid != peer.UID:
+		return nil, &setup.Unavailable{
+			Cause: fmt.Sprintf("no proof of the peer: user %d offers shared memory, but user %d has the connection", cred.Uid, peer.UID),
+			Err:   unix.EACCES,
+		}
+	case !host.NamesOneUser(peer.UID):
+		return nil, &setup.Unavailable{
+			Cause:  "no proof of the peer: its user is not mapped in this user namespace",
+			Remedy: "map the peer's user into the namespace",
+			Err:    unix.EACCES,
+		}
+	}
+	return cred, nil
+}
+
+var errFewDescriptors = &setup.Unavailable{
+	Cause:  "the process has few file descriptors left",
+	Remedy: "raise the limit with ulimit -n",
+	Err:    unix.EMFILE,
+}
+
+// adopt returns a socket as a file whose calls end with ctx. release closes it.
+func adopt(ctx context.Context, fd int) (file *os.File, release func()) {
+	file = os.NewFile(uintptr(fd), "sdpnet")
+	stop := context.AfterFunc(ctx, func() { _ = file.SetDeadline(time.Unix(1, 0)) })
+	return file, func() {
+		stop()
+		file.Close()
+	}
+}

@@ -1,0 +1,105 @@
+package host
+
+import (
+	"errors"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Namespace is the network namespace in which to ask the kernel.
+type Namespace uint64
+
+// Here is the calling thread's namespace. It takes a new socket for each question.
+const Here Namespace = 0
+
+// ErrOtherNamespace says that a question cannot be asked on this thread.
+var ErrOtherNamespace = errors.New("the socket belongs to another network namespace")
+
+// NamespaceOf returns a socket's namespace. Before Linux 5.14 there is no telling,
+// and it is taken to be the calling thread's.
+func NamespaceOf(socket syscall.RawConn) (ns Namespace) {
+	_ = socket.Control(func(fd uintptr) { ns = namespaceOf(int(fd)) })
+	return ns
+}
+
+func namespaceOf(fd int) Namespace {
+	cookie, _ := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	return Namespace(cookie)
+}
+
+// Socket makes a non-blocking socket in ns.
+func (ns Namespace) Socket(domain, kind, protocol int) (int, error) {
+	fd, err := unix.Socket(domain, kind|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
+	if err != nil {
+		return -1, os.NewSyscallError("socket", err)
+	}
+	if ns != Here && namespaceOf(fd) != ns {
+		unix.Close(fd)
+		return -1, ErrOtherNamespace
+	}
+	return fd, nil
+}
+
+// tool is a kind of socket with which we ask the kernel.
+type tool struct {
+	ns                     Namespace
+	domain, kind, protocol int
+}
+
+type descriptor int
+
+func (d descriptor) Close() error { return unix.Close(int(d)) }
+
+var tools Spares[tool, descriptor]
+
+// use calls f with such a socket. f reports whether it is fit for another use.
+func (t tool) use(f func(fd int) (reusable bool)) error {
+	d, ok := tools.Take(t)
+	if !ok {
+		fd, err := t.ns.Socket(t.domain, t.kind, t.protocol)
+		if err != nil {
+			return err
+		}
+		d = descriptor(fd)
+	}
+	if f(int(d)) && t.ns != Here {
+		tools.Give(t, d)
+	} else {
+		_ = d.Close()
+	}
+	return nil
+}
+
+// HasName reports whether a Unix socket of that kind, unix.SOCK_DGRAM or
+// unix.SOCK_STREAM, has the name. A stream listener sees a connection come and go.
+func (ns Namespace) HasName(kind int, name string) (has bool, err error) {
+	err = tool{ns, unix.AF_UNIX, kind, 0}.use(func(fd int) bool {
+		err := unix.Connect(fd, &unix.SockaddrUnix{Name: name})
+		has = err == nil || errors.Is(err, unix.EAGAIN)
+		return err != nil || kind == unix.SOCK_DGRAM
+	})
+	return has, err
+}
+
+// TakeName binds a Unix socket of that kind to a name, and has a stream socket
+// listen. A datagram socket receives nothing.
+func (ns Namespace) TakeName(kind int, name string) (int, error) {
+	fd, err := ns.Socket(unix.AF_UNIX, kind, 0)
+	if err != nil {
+		return -1, err
+	}
+	switch err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); {
+	case err != nil:
+	case kind == unix.SOCK_STREAM:
+		err = unix.Listen(fd, unix.SOMAXCONN)
+	default:
+		err = unix.Shutdown(fd, unix.SHUT_RD)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return -1, os.NewSyscallError("bind", err)
+	}
+	return fd, nil
+}

@@ -1,0 +1,53 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+// RendezvousName is the abstract Unix socket at which the listening TCP socket
+// that has the given inode takes direct dials.
+func RendezvousName(inode uint32) string { return "@sdpnet/" + strconv.FormatUint(uint64(inode), 10) }
+
+// The reasons why an address has no shared memory.
+var (
+	ErrZone = &setup.Unavailable{
+		Cause:  "shared memory does not serve link-local addresses",
+		Remedy: "dial a loopback or global address",
+	}
+	ErrNotLocal = &setup.Unavailable{Cause: "the address is not this host's"}
+
+	ErrPlainListener = &setup.Unavailable{
+		Cause:  "the listener does not offer shared memory",
+		Remedy: "have the server call sdpnet.Listen, with shm among its transports",
+		Err:    unix.ECONNREFUSED,
+	}
+)
+
+// Explain gives a failure to set up shared memory its cause and remedy.
+func Explain(err error) error {
+	_, explained := errors.AsType[*setup.Unavailable](err)
+	_, refused := errors.AsType[setup.Refusal](err)
+	if err == nil || explained || refused || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	u := &setup.Unavailable{Cause: "cannot set up shared memory", Err: err}
+	switch {
+	case errors.Is(err, unix.ETIMEDOUT):
+		u.Cause, u.Remedy = "the listener did not answer in time", "resume it if it is stopped, or raise its ulimit -n if it is out of descriptors"
+	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ETOOMANYREFS):
+		u.Cause, u.Remedy = "out of file descriptors", "raise the limit with ulimit -n"
+	case errors.Is(err, unix.ENOMEM):
+		u.Cause, u.Remedy = "out of memory or address space", "raise the limit with ulimit -v, or sysctl vm.max_map_count"
+	case errors.Is(err, unix.EFBIG):
+		u.Cause, u.Remedy = "the file size limit is below a segment's size", "raise it with ulimit -f"
+	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EAFNOSUPPORT):
+		u.Remedy = "allow memfd_create, and Unix and netlink sockets, in the seccomp or security profile"
+	}
+	return u
+}
