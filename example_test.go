@@ -18,6 +18,7 @@ import (
 	"os"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/sdphttp"
 )
 
 // echo serves l until it is closed.
@@ -76,7 +77,7 @@ func Example_http() {
 	}
 	go func() { _ = server.Serve(l) }()
 
-	fast := &http.Client{Transport: &http.Transport{DialContext: new(sdpnet.Dialer).DialContext}}
+	fast := &http.Client{Transport: sdphttp.Transport(nil)}
 	for _, client := range []*http.Client{fast, http.DefaultClient} {
 		resp, err := client.Get("http://" + l.Addr().String())
 		if err != nil {
