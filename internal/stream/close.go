@@ -198,7 +198,7 @@ func (s *Stream) deliver(l *leg, delivered func()) {
 		}
 	}
 	s.mu.Lock()
-	resumed := s.history.resumed
+	resumed := l != nil && l.remote && l.used() && l.cause != nil
 	s.mu.Unlock()
 	if !resumed && len(o.owed) == 0 {
 		return

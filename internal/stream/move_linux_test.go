@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -286,4 +287,18 @@ func TestDeadlineFollowsTheStream(t *testing.T) {
 		timesOut()
 		require.NoError(t, r.exchange())
 	}, "local", "remote")
+}
+
+// A stream that is back on TCP for good closes as TCP does, and leaves nothing behind.
+func TestCloseAfterAFailureDoesNotWaitForTheReader(t *testing.T) {
+	r := newRig(t, "remote", nil)
+	r.moveUp(t)
+	require.NoError(t, r.ends[0].Detach())
+	require.NoError(t, r.ends[0].SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+	b := noise(1, 32<<20)
+	n, err := r.ends[0].Write(b)
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	together(t, r.ends[0].Close)
+	require.ErrorIs(t, r.ends[0].anchor.Close(), net.ErrClosed)
+	together(t, func() error { return errors.Join(expect(r.ends[1], b[:n]), expectEOF(r.ends[1])) })
 }

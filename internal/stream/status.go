@@ -51,9 +51,8 @@ type history struct {
 	adapter            string
 	moves              []Move
 
-	links   int            // that have been given back
-	past    meter.Counters // their sum
-	resumed bool           // a remote link has been left for the anchor
+	links int            // that have been given back
+	past  meter.Counters // their sum
 }
 
 func (h *history) retire(l *leg) {
@@ -134,7 +133,7 @@ func (s *Stream) movedDown(l *leg, cause error) {
 	h := &s.history
 	l.cause, h.sending = cause, setup.TCP
 	if l.remote {
-		h.receiving, h.resumed = setup.TCP, h.resumed || l.used()
+		h.receiving = setup.TCP
 	}
 	why := &setup.Unavailable{Cause: "the link failed", Err: cause}
 	for _, chosen := range [...]error{errPeerMovedDown, errPeerRecalled, errPeerPinned, errPinned, errSlowToClose, errForced} {
