@@ -102,7 +102,12 @@ func (s *listenerState) start() net.Listener {
 func (s *listenerState) describe() inspect.Listener {
 	d, serving := inspect.Listener{Addr: s.addr.String(), Queued: s.queue.Len()}, setup.TransportSet(1<<SHM)
 	if s.announcer != nil {
-		serving, _ = s.announcer.Serving()
+		var why *setup.Misses
+		serving, why = s.announcer.Serving()
+		d.PassedOver = map[string]inspect.Reason{}
+		for _, e := range listMisses(why, setup.FastTransports&^serving) {
+			d.PassedOver[e.Transport.String()] = inspect.Reason{Cause: e.Cause, Remedy: e.Remedy}
+		}
 	}
 	for _, t := range setup.FastOrder {
 		if serving.Has(t) {

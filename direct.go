@@ -102,7 +102,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 	return winner, nil
 }
 
-var errNobodyListens = &setup.Unavailable{Cause: "nobody listens on the port", Remedy: "start the server", Err: syscall.ECONNREFUSED}
+var errNobodyListens = &setup.Unavailable{Cause: "nobody listens on the port", Remedy: "check that the server runs, and on which address: ss -ltn", Err: syscall.ECONNREFUSED}
 
 // fast tries the fast paths. Its error says why each failed.
 func (d *dial) fast(ctx context.Context, remote netip.AddrPort) (*conn, error) {

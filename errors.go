@@ -18,7 +18,7 @@ import (
 type PathError struct {
 	Transport Transport
 	Cause     string
-	Remedy    string // what cures it, if anything does
+	Remedy    string // what cures it, or after "check " where to look; may be empty
 	Err       error  // the underlying error, if there is one
 }
 
@@ -46,7 +46,7 @@ func (e *PathError) MarshalJSON() ([]byte, error) {
 var refusalRemedies = map[setup.Refusal]string{
 	setup.RefusedVersion:   "upgrade sdpnet on the older end",
 	setup.RefusedBacklog:   "have the server accept faster, or raise ListenConfig.Backlog",
-	setup.RefusedMemory:    "raise the server's ulimit -l and ulimit -n",
+	setup.RefusedMemory:    "check the server's ulimit -l, ulimit -n and memory limit",
 	setup.RefusedAddress:   "dial an address that the server listens on",
 	setup.RefusedLimit:     "close some connections",
 	setup.RefusedUnvisited: `dial "tcp", or set SDPNET_DIRECT_FROM_ANY_USER=1 in the server`,

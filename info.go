@@ -4,15 +4,11 @@ import (
 	"net"
 	"runtime"
 	"sync"
-	"sync/atomic"
 	"time"
 	"weak"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/meter"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/stream"
-	"github.com/sdpnet/sdpnet/physreg"
 )
 
 // Info says which path a connection took, why, and what it has carried.
@@ -112,41 +108,6 @@ func infoFrom(st stream.Status, shmMiss error) Info {
 	return info
 }
 
-// Stats are the totals of this process. The JSON form suits expvar.
-type Stats struct {
-	Listeners int `json:"listeners"`  // open now
-	SHMConns  int `json:"shm_conns"`  // open now
-	RDMAConns int `json:"rdma_conns"` // open now
-
-	SHMOpened  uint64 `json:"shm_opened"`
-	RDMAOpened uint64 `json:"rdma_opened"`
-	Fallbacks  uint64 `json:"fallbacks"` // dials that ended on a kernel socket
-
-	// Counters sums the fast connections, closed ones included.
-	Counters Counters `json:"counters"`
-
-	BufferedBytes int64  `json:"buffered_bytes"` // unread data on the heap, now
-	PinnedBytes   int64  `json:"pinned_bytes"`   // registered with RDMA adapters, now
-	Registrations uint64 `json:"registrations"`  // of memory with RDMA adapters
-}
-
-var fallbacks atomic.Uint64
-
-// ReadStats returns the totals. It visits every open connection, and the data
-// path pays nothing for it.
-func ReadStats() Stats {
-	t := inspect.Sum()
-	pinned, registrations := physreg.Totals()
-	return Stats{
-		Listeners: t.Listeners, SHMConns: t.SHMConns, RDMAConns: t.RDMAConns,
-		SHMOpened: t.SHMOpened, RDMAOpened: t.RDMAOpened, Fallbacks: fallbacks.Load(),
-		Counters:      Counters(t.Counters),
-		BufferedBytes: meter.Buffered.Load(),
-		PinnedBytes:   pinned,
-		Registrations: registrations,
-	}
-}
-
 // reasons maps a weak pointer to a kernel connection to its *setup.Misses. A fallback
 // is package net's own type, so it has nowhere to keep them.
 var reasons sync.Map
@@ -154,6 +115,7 @@ var reasons sync.Map
 func remember(c net.Conn, m *setup.Misses) {
 	switch c := c.(type) {
 	case *net.TCPConn:
+		countPlain(m)
 		rememberFor(c, m)
 	case *net.UnixConn:
 		rememberFor(c, m)

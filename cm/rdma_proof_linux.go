@@ -37,7 +37,7 @@ var (
 
 	errNoProof = &setup.Unavailable{
 		Cause:  "what serves that RDMA port did not show that it owns the TCP port",
-		Remedy: "let TCP through to it without NAT, or find the port's holder: rdma resource show cm_id",
+		Remedy: "check that TCP reaches it without NAT, and who holds the port: rdma resource show cm_id",
 		Err:    errUnproven,
 	}
 )

@@ -212,7 +212,7 @@ func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, 
 // errNoListener is not ECONNREFUSED, which only a TCP connect can establish.
 var errNoListener = &setup.Unavailable{
 	Cause:  "the kernel reports no listener on the port",
-	Remedy: "start the server; if it is running, modprobe tcp_diag",
+	Remedy: "check that the server runs, that no NAT rule leads elsewhere, and that the kernel has tcp_diag",
 	Err:    setup.ErrNoListener,
 }
 

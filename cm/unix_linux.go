@@ -31,7 +31,7 @@ const (
 
 var errPlainUnix = &setup.Unavailable{
 	Cause:  "the listener does not offer shared memory",
-	Remedy: "set Options.UpgradeUnix in the server",
+	Remedy: "check that the server uses sdpnet, with Options.UpgradeUnix",
 }
 
 // DialUnix connects to a Unix socket file. If the listener offers shared

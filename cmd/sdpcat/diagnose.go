@@ -10,8 +10,12 @@ import (
 	"github.com/sdpnet/sdpnet"
 )
 
-// A diagnosis is why something failed, and what cures it.
+// A diagnosis is why something failed, and what to do about it. As in the
+// library, the remedy is a cure only if its cause has been seen. Otherwise it
+// begins with lookPrefix, and says how to find the cause.
 type diagnosis struct{ cause, remedy string }
+
+const lookPrefix = "check "
 
 func (d diagnosis) Error() string { return d.String() }
 
@@ -46,19 +50,23 @@ func diagnose(err error) diagnosis {
 			d.cause += ": " + p.Err.Error()
 		}
 	}
-	timeout, _ := errors.AsType[net.Error](err)
 	switch {
 	case d.remedy != "":
 	case errors.As(err, new(*net.DNSError)):
-		d.remedy = "check the name with: getent hosts HOST"
+		d.remedy = "check the name: getent hosts HOST"
 	case errors.Is(err, syscall.ECONNREFUSED):
-		d.remedy = "start the server, or to test: sdpcat bench -l PORT"
+		d.remedy = "check on that host whether anything listens (ss -ltn sport = PORT), and the firewalls on the way"
 	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH):
-		d.remedy = "check the route with: ip route get HOST"
+		d.remedy = "check the route (ip route get HOST), and the firewalls on the way"
 	case errors.Is(err, syscall.EMFILE):
 		d.remedy = "allow more descriptors: ulimit -n 65536"
-	case errors.Is(err, context.DeadlineExceeded), timeout != nil && timeout.Timeout():
-		d.remedy = "check the firewall, and on the other host run: sdpcat doctor"
+	case timedOut(err):
+		d.remedy = "check whether it is only slow, with a longer -w, and what sdpcat doctor says on that host"
 	}
 	return d
+}
+
+func timedOut(err error) bool {
+	timeout, _ := errors.AsType[net.Error](err)
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, syscall.ETIMEDOUT) || timeout != nil && timeout.Timeout()
 }

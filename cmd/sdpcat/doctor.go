@@ -19,9 +19,9 @@ import (
 
 const doctorHelp = `Usage: sdpcat doctor [flags] [HOST PORT]
 
-Checks what shared memory and RDMA need on this host, and gives the cause and
-cure of each failure. With an address, it also connects there over each
-transport, sends nothing, and closes.
+Checks what shared memory and RDMA need on this host, and gives the cure of
+each failure whose cause it has seen. For any other it says what to check. With
+an address, it also connects there over each transport, sends nothing, and closes.
 
 It exits with 0 if shared memory or RDMA works here, or, with an address, if
 any transport reaches it.
@@ -121,11 +121,17 @@ func (r *doctorReport) examineHost(timeout time.Duration) {
 		r.add(check{"settings", statusWarn, "SDPNET_TRANSPORTS allows only " + v, "unset SDPNET_TRANSPORTS"})
 	}
 	r.addTransport("shm", selfTest("shared memory", "shm", loopback, timeout))
+	if slices.Contains(r.Usable, "shm") {
+		r.add(moveTest(sdpnet.SHM, loopback, timeout))
+	}
 	r.add(hostChecks()...)
 	checks, addrs := adapterChecks()
 	r.add(checks...)
 	for _, ip := range addrs {
-		r.addTransport("rdma", selfTest("rdma", "rdma", ip.String(), timeout))
+		direct := selfTest("rdma", "rdma", ip.String(), timeout)
+		if r.addTransport("rdma", direct); direct.Status == statusOK {
+			r.add(moveTest(sdpnet.RDMA, ip.String(), timeout))
+		}
 	}
 	r.addTransport("tcp", selfTest("tcp", "tcp", loopback, timeout))
 }
@@ -147,46 +153,49 @@ func selfTest(name, transport, host string, timeout time.Duration) check {
 	return c
 }
 
-func (r *doctorReport) examineAddress(timeout time.Duration) {
-	r.Usable = r.Usable[:0]
-	for _, transport := range []string{"shm", "rdma", "tcp"} {
-		ctx, cancel := context.WithTimeout(context.Background(), timeout)
-		c, err := route{Name: transport, Address: r.Address}.dial(ctx)
-		cancel()
-		if err == nil {
-			c.Close()
-		} else {
-			err = diagnose(err).about(r.Address)
-		}
-		r.addTransport(transport, outcomeOf("dial "+transport, "connected to "+r.Address, err))
-	}
-	if len(r.Usable) == 0 {
-		return
-	}
-	// The automatic choice is warier than a dial that insists.
-	c, err := dialer{network: "tcp", timeout: timeout}.dial(context.Background(), r.Address)
+// moveTest connects to itself on the network "tcp", and echoes messages until the
+// stream has moved to transport.
+func moveTest(transport sdpnet.Transport, host string, timeout time.Duration) check {
+	name := "tcp to " + transport.String()
+	options := sdpnet.Options{Transports: []sdpnet.Transport{transport, sdpnet.TCP}, HandshakeTimeout: timeout, RDMAAnyAddress: true}
+	ctx, cancel := context.WithTimeout(context.Background(), 4*timeout) // a handshake gets a quarter of it
+	defer cancel()
+	l, err := (&sdpnet.ListenConfig{Options: options}).Listen(ctx, "tcp", net.JoinHostPort(host, "0"))
 	if err != nil {
-		r.add(outcomeOf("choice", "", err))
-		return
+		return outcomeOf(name, "", err)
 	}
-	defer c.Close()
-	r.Chosen = transportName(c)
-	choice := check{"choice", statusOK, `the network "tcp" takes ` + r.Chosen, ""}
-	for _, p := range sdpnet.InfoOf(c).PassedOver {
-		if slices.Contains(r.Usable, p.Transport.String()) {
-			d := diagnose(p)
-			choice = check{"choice", statusWarn, fmt.Sprintf("%s, not %v: %s", choice.Detail, p.Transport, d.cause), d.remedy}
+	defer l.Close()
+	go (&bench.Server{MaxConns: 1, RequestTimeout: timeout, Lifetime: 4 * timeout}).Serve(l)
+	var c net.Conn
+	e, err := bench.DialEcho(ctx, func(ctx context.Context) (_ net.Conn, err error) {
+		c, err = (&sdpnet.Dialer{Options: options}).DialContext(ctx, "tcp", l.Addr().String())
+		return c, err
+	}, smallMessage)
+	if err != nil {
+		return outcomeOf(name, "", err)
+	}
+	defer e.Close()
+	for start := time.Now(); err == nil; time.Sleep(time.Millisecond) {
+		info := sdpnet.InfoOf(c)
+		if info.Sending == transport && info.Receiving == transport {
 			break
 		}
+		if i := slices.IndexFunc(info.PassedOver, func(p *sdpnet.PathError) bool { return p.Transport == transport }); i >= 0 {
+			err = info.PassedOver[i]
+		} else if err = e.RoundTrip(); err == nil && time.Since(start) > timeout {
+			err = fmt.Errorf("the stream had not moved after %v", timeout)
+		}
 	}
-	r.add(choice)
+	return outcomeOf(name, "a TCP connection's stream moved on "+host, err)
 }
 
 func (r *doctorReport) write(w io.Writer) error {
 	t := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, c := range r.Checks {
 		fmt.Fprintf(t, "%s\t%s\t%s\n", c.Status, c.Name, c.Detail)
-		if c.Remedy != "" {
+		if look, ok := strings.CutPrefix(c.Remedy, lookPrefix); ok {
+			fmt.Fprintf(t, "\t\tcheck: %s\n", look)
+		} else if c.Remedy != "" {
 			fmt.Fprintf(t, "\t\tcure: %s\n", c.Remedy)
 		}
 	}

@@ -2,7 +2,10 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -79,4 +82,51 @@ func memlockCheck() check {
 		remedy = "ulimit -l $(ulimit -Hl)"
 	}
 	return check{"memlock", statusWarn, detail + ", which limits how many RDMA connections a process can have", remedy}
+}
+
+// kernelsView reports whether a socket of this namespace listens on addr. If not,
+// local says that the address is ours and that we would have seen one.
+func kernelsView(addr netip.AddrPort) (local, listens bool) {
+	if route, err := host.Here.RouteTo(addr.Addr()); err != nil || !route.Local {
+		return false, false
+	}
+	if _, err := host.Here.FindListener(addr.Addr(), addr); !errors.Is(err, unix.ENOENT) {
+		return err == nil, err == nil
+	}
+	// A kernel without tcp_diag finds no listener at all, not even our own.
+	own, err := net.Listen("tcp", net.JoinHostPort(loopback, "0"))
+	if err != nil {
+		return false, false
+	}
+	defer own.Close()
+	addr = host.AddrPort(own.Addr())
+	_, err = host.Here.FindListener(addr.Addr(), addr)
+	return err == nil, false
+}
+
+// containerLink describes the interface that c leaves by, if it is of a kind that
+// joins containers and the peer has a private address in another namespace.
+func containerLink(c net.Conn) string {
+	local, remote := host.AddrPort(c.LocalAddr()).Addr().Unmap(), host.AddrPort(c.RemoteAddr()).Addr().Unmap()
+	if route, err := host.Here.RouteTo(remote); err != nil || route.Local || !remote.IsPrivate() {
+		return ""
+	}
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	interfaces, _ := net.Interfaces()
+	for _, i := range interfaces {
+		addrs, _ := i.Addrs()
+		if !slices.ContainsFunc(addrs, func(a net.Addr) bool { n, ok := a.(*net.IPNet); return ok && n.IP.Equal(local.AsSlice()) }) {
+			continue
+		}
+		if info, err := unix.IoctlGetEthtoolDrvinfo(fd, i.Name); err == nil {
+			if kind := unix.ByteSliceToString(info.Driver[:]); kind == "veth" || kind == "bridge" {
+				return "the " + kind + " " + i.Name
+			}
+		}
+	}
+	return ""
 }

@@ -3,10 +3,14 @@
 package main
 
 import (
+	"fmt"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -36,12 +40,15 @@ func (r doctorReport) expect(t *testing.T, name, pattern string) {
 func TestDoctorFindsWhatWorks(t *testing.T) {
 	testenv.FastTransports(t, func(t *testing.T, transport string) {
 		address := sdpcat(t, "-lkv", anyPort(t, transport)).listening()
-		assert.Subset(t, examine(t, sdpcat(t, "doctor"), 0).Usable, []string{transport, "tcp"})
+		r := examine(t, sdpcat(t, "doctor"), 0)
+		assert.Subset(t, r.Usable, []string{transport, "tcp"})
+		r.expect(t, "tcp to "+transport, "^ok")
 
-		r := examine(t, sdpcat(t, "doctor", address), 0)
+		r = examine(t, sdpcat(t, "doctor", address), 0)
 		assert.Subset(t, r.Usable, []string{transport, "tcp"})
 		assert.Equal(t, "shm", r.Chosen)
 		r.expect(t, "dial "+transport, "^ok")
+		r.expect(t, "choice", "^ok .* will try to move to shm")
 	})
 }
 
@@ -75,7 +82,7 @@ func TestDoctorGivesCausesAndCures(t *testing.T) {
 	})
 	t.Run("plain server", func(t *testing.T) {
 		r := examine(t, sdpcat(t, "doctor", listenOn(t, "tcp").address()), 0)
-		r.expect(t, "dial shm", `^fail .* \| .*sdpnet`)
+		r.expect(t, "dial shm", `^fail .* \| check whether the server uses sdpnet`)
 		assert.Equal(t, []string{"tcp"}, r.Usable)
 		assert.Equal(t, "tcp", r.Chosen)
 	})
@@ -84,7 +91,54 @@ func TestDoctorGivesCausesAndCures(t *testing.T) {
 		require.NoError(t, err)
 		p := sdpcat(t, "doctor", host, port)
 		assert.Equal(t, exitFailure, p.status())
-		assert.Regexp(t, `(?m)^fail +dial tcp +.*connection refused\n +cure: .*sdpcat bench -l `+port+`\n\nUsable to \S+: nothing`, p.stdout.String())
+		assert.Regexp(t, `(?m)^fail +dial tcp +.*connection refused, and nothing listens on that address\n +cure: .*sdpcat bench -l `+port+`\n\nUsable to \S+: nothing`, p.stdout.String())
+	})
+}
+
+func runTool(t *testing.T, line string) {
+	t.Helper()
+	words := strings.Fields(line)
+	out, err := exec.Command(testenv.Program(t, words[0]), words[1:]...).CombinedOutput()
+	require.NoError(t, err, string(out))
+}
+
+func TestDoctorCuresOnlyWhatItHasSeen(t *testing.T) {
+	t.Run("firewall", func(t *testing.T) {
+		isolate(t, true)
+		sdpcat(t, "-lkv", "127.0.0.1:7000").with("SDPNET_TRANSPORTS=tcp").listening()
+		runTool(t, "nft add table inet t ; add chain inet t c { type filter hook output priority 0 ; } ; add rule inet t c tcp dport 7000 reject with tcp reset")
+		r := examine(t, sdpcat(t, "doctor", "127.0.0.1:7000"), exitFailure)
+		r.expect(t, "dial tcp", `refused, although a socket listens there \| check for a firewall`)
+		r.expect(t, "dial shm", `^fail .* \| $`)
+	})
+	t.Run("a server that cannot offer it", func(t *testing.T) {
+		address := sdpcat(t, "-lkv", "127.0.0.1:0").with("SDPNET_TRANSPORTS=rdma,tcp").listening()
+		examine(t, sdpcat(t, "doctor", address), 0).expect(t, "dial shm", `the server says: it is turned off \| add it to SDPNET_TRANSPORTS`)
+	})
+	t.Run("a stopped server", func(t *testing.T) {
+		server := sdpcat(t, "-lkv", "127.0.0.1:0")
+		address := server.listening()
+		require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
+		var status unix.Siginfo
+		require.NoError(t, unix.Waitid(unix.P_PID, server.Process.Pid, &status, unix.WSTOPPED|unix.WNOWAIT, nil))
+		assert.Regexp(t, `fail +dial shm .*timeout\n +check: whether it is only slow`, sdpcat(t, "doctor", "-w", "1", address).output())
+	})
+	t.Run("another container", func(t *testing.T) {
+		isolate(t, true)
+		server := sdpcat(t, "-lkv", "7000")
+		server.SysProcAttr.Cloneflags = unix.CLONE_NEWNET
+		server.listening()
+		inside := fmt.Sprintf("nsenter -n -t %d ", server.Process.Pid)
+		for _, line := range []string{
+			fmt.Sprint("ip link add name near type veth peer name far netns ", server.Process.Pid),
+			"ip address add 10.1.0.1/24 dev near", "ip link set near up",
+			inside + "ip address add 10.1.0.2/24 dev far", inside + "ip link set far up",
+		} {
+			runTool(t, line)
+		}
+		examine(t, sdpcat(t, "doctor", "10.1.0.2:7000"), 0).expect(t, "containers", `the veth near.* \| check .*SDPNET_RENDEZVOUS`)
+		examine(t, sdpcat(t, "doctor", "10.1.0.2:7001"), exitFailure).expect(t, "dial tcp", `refused \| check on that host`)
+		assert.NotContains(t, sdpcat(t, "doctor", sdpcat(t, "-lkv", "10.1.0.1:0").with("SDPNET_TRANSPORTS=tcp").listening()).output(), "RENDEZVOUS")
 	})
 }
 

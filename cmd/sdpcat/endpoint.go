@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
 // options upgrades Unix sockets too, since sdpcat passes no descriptors.
@@ -83,11 +85,48 @@ func transportName(c net.Conn) string {
 	return sdpnet.TransportOf(c).String()
 }
 
-// announce says which way c goes, and why not a faster one.
+// announce says which transport c has chosen, and why not a faster one. A stream
+// that starts on TCP may never get there, so atEnd tells what became of it.
 func announce(what string, c net.Conn) (atEnd func()) {
 	logf("%s %v over %s", what, c.RemoteAddr(), transportName(c))
-	for _, p := range sdpnet.InfoOf(c).PassedOver {
+	info := sdpnet.InfoOf(c)
+	for _, p := range info.PassedOver {
 		logf("passed over %v", p)
 	}
-	return func() {}
+	if !canMove(c) {
+		return func() {}
+	}
+	logf("the stream starts on tcp, and moves to %v once it is in use", info.Transport)
+	return func() {
+		for _, line := range history(c, info.Transport) {
+			logf("%s", line)
+		}
+	}
+}
+
+// canMove reports whether c's stream has a TCP socket under it, and a fast path beside.
+func canMove(c net.Conn) bool {
+	_, hasSocket := c.(syscall.Conn)
+	t := sdpnet.TransportOf(c)
+	return hasSocket && (t == sdpnet.SHM || t == sdpnet.RDMA)
+}
+
+// history tells how a stream that set out for the fast transport has moved, and
+// which paths its bytes took.
+func history(c net.Conn, fast sdpnet.Transport) (lines []string) {
+	info := sdpnet.InfoOf(c)
+	for _, m := range info.Moves {
+		lines = append(lines, fmt.Sprintf("moved to %v: %s", m.To, m.Cause))
+	}
+	for _, p := range info.PassedOver {
+		if p.Transport == fast && len(info.Moves) == 0 {
+			lines = append(lines, fmt.Sprintf("could not move to %v", p))
+		}
+	}
+	onFast := info.Paths.SHM
+	if fast == sdpnet.RDMA {
+		onFast = info.Paths.RDMA
+	}
+	size := func(p sdpnet.PathBytes) string { return bench.Bytes.Format(float64(p.Sent + p.Received)) }
+	return append(lines, fmt.Sprintf("%s took tcp, and %s took %v", size(info.Paths.TCP), size(onFast), fast))
 }

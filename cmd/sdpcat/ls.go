@@ -1,70 +1,180 @@
 package main
 
 import (
-	"context"
+	"bufio"
 	"fmt"
 	"io"
+	"maps"
+	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/inspect"
 )
 
 const lsHelp = `Usage: sdpcat ls [flags]
 
-Lists the listeners, and the shared-memory and RDMA connections, of running
-programs that use sdpnet in this network namespace. Root sees every process,
-and others see their own. For connections that fell back to TCP, use ss.
+Lists the listeners and connections of running programs that use sdpnet, and
+where each stream is now. Root sees every process in every network namespace,
+and others see their own in this one. For plain TCP connections, use ss.
 
 Examples:
   sdpcat ls
-  sdpcat ls -json | jq '.[].conns[]?'
+  sdpcat ls -v -p 6379
+  sdpcat ls -json | jq '.[].conns[]'
 `
-
-const lsTimeout = 5 * time.Second
 
 func runLs(args []string) error {
 	fs := newFlagSet(lsHelp)
-	asJSON := fs.Bool("json", false, "print the list as JSON, with every counter")
+	var (
+		whom      = fs.processFlags()
+		asJSON    = fs.Bool("json", false, "print the list as JSON, with every counter")
+		verbose   = fs.Bool("v", false, "add each stream's moves and counters, and why a listener lacks a transport")
+		port      = fs.Int("p", 0, "show only what has this local or remote `PORT`")
+		transport = fs.String("net", "", "show only what is on, or listens on, this `TRANSPORT`: shm, rdma or tcp")
+	)
 	operands, err := fs.parse(args)
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
-	}
-	if len(operands) > 0 {
+	case len(operands) > 0:
 		return usagef("ls takes no operands")
+	case *port < 0 || *port > 65535:
+		return usagef("%d is not a port", *port)
+	case !slices.Contains([]string{"", "shm", "rdma", "tcp"}, *transport):
+		return usagef("-net takes shm, rdma or tcp")
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), lsTimeout)
-	defer cancel()
-	processes, err := inspect.List(ctx)
+	processes, err := whom.ask()
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(processes, func(a, b inspect.Process) int { return a.PID - b.PID })
+	processes = narrow(processes, *port, *transport)
+	addAdapters(processes)
 	if *asJSON {
-		return printJSON(append([]inspect.Process{}, processes...))
+		return printJSON(processes)
 	}
-	return writeProcesses(os.Stdout, processes)
+	return writeProcesses(os.Stdout, processes, *verbose)
 }
 
-func writeProcesses(w io.Writer, processes []inspect.Process) error {
-	t := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(t, "PID\tUID\tCOMMAND\tSTATE\tTRANSPORT\tLOCAL\tREMOTE\tQUEUED\tSENT\tRECEIVED\tSTALLS\tWAKEUPS\tMEMORY")
-	size := func(n uint64) string { return bench.Bytes.Format(float64(n)) }
+// narrow keeps what has the port and the transport, where those are set. A
+// process that did not answer stays, since it may have them.
+func narrow(processes []inspect.Process, port int, transport string) []inspect.Process {
+	wanted := func(addrs, transports []string) bool {
+		hasPort := func(addr string) bool { return strings.HasSuffix(addr, ":"+strconv.Itoa(port)) }
+		return (port == 0 || slices.ContainsFunc(addrs, hasPort)) && (transport == "" || slices.Contains(transports, transport))
+	}
+	for i := range processes {
+		p := &processes[i]
+		p.Listeners = slices.DeleteFunc(p.Listeners, func(l inspect.Listener) bool { return !wanted([]string{l.Addr}, l.Transports) })
+		p.Conns = slices.DeleteFunc(p.Conns, func(c inspect.Conn) bool {
+			return !wanted([]string{c.Local, c.Remote}, []string{c.Sending, c.Receiving})
+		})
+	}
+	return slices.DeleteFunc(processes, func(p inspect.Process) bool { return len(p.Listeners)+len(p.Conns) == 0 && p.State == "" })
+}
+
+// addAdapters names the adapters of direct connections in this namespace, which
+// follow from their local addresses.
+func addAdapters(processes []inspect.Process) {
+	names := map[netip.Addr]string{}
 	for _, p := range processes {
-		who := fmt.Sprintf("%d\t%d\t%s", p.PID, p.UID, printable(p.Command))
-		for _, l := range p.Listeners {
-			fmt.Fprintf(t, "%s\tlisten\t%s\t%s\t-\t%d\t-\t-\t-\t-\t-\n",
-				who, printable(strings.Join(l.Transports, ",")), printable(l.Addr), l.Queued)
-		}
-		for _, c := range p.Conns {
-			fmt.Fprintf(t, "%s\topen\t%s\t%s\t%s\t-\t%s\t%s\t%d\t%d\t%s\n",
-				who, printable(c.Transport), printable(c.Local), printable(c.Remote),
-				size(c.Counters.BytesSent), size(c.Counters.BytesReceived), c.Counters.CreditStalls, c.Counters.Wakeups, size(uint64(c.Counters.MemoryHeld)))
+		for i, c := range p.Conns {
+			local, err := netip.ParseAddrPort(c.Local)
+			if err != nil || c.Sending != "rdma" || c.Adapter != "" || p.Namespace != 0 {
+				continue
+			}
+			if _, known := names[local.Addr()]; !known {
+				a, _ := sdpnet.AdapterFor(local.Addr()) // the list is of use without it
+				names[local.Addr()] = a.Name
+			}
+			p.Conns[i].Adapter = names[local.Addr()]
 		}
 	}
-	return t.Flush()
+}
+
+func writeProcesses(out io.Writer, processes []inspect.Process, verbose bool) error {
+	w := bufio.NewWriter(out)
+	note := func(format string, args ...any) { writeWrapped(w, "      ", fmt.Sprintf(format, args...)) }
+	writeRow(w, "PATH", "LOCAL", "REMOTE", "UNREAD", "SENT", "READ")
+	for _, p := range processes {
+		writeHeading(w, p.Identity)
+		for _, l := range p.Listeners {
+			writeRow(w, "listen", l.Addr, strings.Join(l.Transports, ","), strconv.Itoa(l.Queued))
+			for _, t := range slices.Sorted(maps.Keys(l.PassedOver)) {
+				if verbose {
+					note("no %s: %s", t, l.PassedOver[t].Cause)
+				}
+			}
+		}
+		for _, c := range p.Conns {
+			unread := "?"
+			if c.Unread != nil {
+				unread = shortSize(uint64(*c.Unread))
+			}
+			writeRow(w, pathOf(c), c.Local, c.Remote, unread, shortSize(c.Counters.BytesSent), shortSize(c.Counters.BytesReceived))
+			if c.Why != "" {
+				note("on tcp because %s", c.Why)
+			}
+			if !verbose {
+				continue
+			}
+			for _, m := range c.Moves {
+				note("%s moved to %s: %s", m.Time.Local().Format(time.DateTime), m.To, m.Cause)
+			}
+			note("stalls %d, wakeups %d, memory %s", c.Counters.CreditStalls, c.Counters.Wakeups, shortSize(uint64(c.Counters.MemoryHeld)))
+		}
+	}
+	return w.Flush()
+}
+
+// pathOf says where a stream is now.
+func pathOf(c inspect.Conn) string {
+	path := c.Sending
+	switch {
+	case c.Receiving != c.Sending:
+		path += "/" + c.Receiving
+	case c.Sending != c.Transport:
+		return path + ">" + c.Transport
+	}
+	if c.Adapter != "" && strings.Contains(path, "rdma") {
+		path += " " + c.Adapter
+	}
+	return path
+}
+
+// lsColumns has the width of each column. A negative one is flush left.
+var lsColumns = [...]int{-14, -21, -21, 6, 5, 5}
+
+// writeRow goes on in a new line after a cell that is too wide, such as an IPv6
+// address, so that the columns stay in place.
+func writeRow(w io.Writer, cells ...string) {
+	line, at := " ", 1
+	for i, cell := range cells {
+		if len(line) > at {
+			writeWrapped(w, "", line)
+			line = strings.Repeat(" ", at)
+		}
+		line += fmt.Sprintf(" %*s", lsColumns[i], printable(cell))
+		at += 1 + max(lsColumns[i], -lsColumns[i])
+	}
+	writeWrapped(w, "", strings.TrimRight(line, " "))
+}
+
+// shortSize writes a number of bytes in at most four characters.
+func shortSize(n uint64) string {
+	if n < 1000 {
+		return strconv.FormatUint(n, 10)
+	}
+	v, prefixes := float64(n)/1000, "kMGTPE"
+	for ; v >= 999.5; v /= 1000 {
+		prefixes = prefixes[1:]
+	}
+	if v < 9.95 {
+		return fmt.Sprintf("%.1f%c", v, prefixes[0])
+	}
+	return fmt.Sprintf("%.0f%c", v, prefixes[0])
 }

@@ -1,6 +1,6 @@
 // Sdpcat is netcat for sdpnet: it copies its standard input and output over
 // shared memory, RDMA or TCP. Its subcommands measure the transports, explain
-// why one is not used, list adapters and connections, and forward the
+// why one is not used, list adapters, connections and totals, and forward the
 // connections of other programs. Run sdpcat -h, or see docs/sdpcat.md.
 package main
 
@@ -39,6 +39,7 @@ var subcommands = map[string]func(args []string) error{
 	"devices": runDevices,
 	"doctor":  runDoctor,
 	"ls":      runLs,
+	"stats":   runStats,
 	"proxy":   runProxy,
 }
 

@@ -24,6 +24,7 @@ const netcatHelp = `Usage:
   sdpcat doctor [HOST PORT]         check what works, and how to cure what does not
   sdpcat devices                    list RDMA adapters
   sdpcat ls                         list listeners and connections of running programs
+  sdpcat stats                      print their totals, and why connections are on TCP
   sdpcat proxy LISTEN TARGET        forward connections for other programs
 
 sdpcat copies standard input to a connection, and the connection to standard

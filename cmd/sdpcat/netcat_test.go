@@ -16,17 +16,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/inspect"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func TestTransferKeepsChecksums(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, transport string) {
+	transfer := func(t *testing.T, transport, allowed string) (log string) {
 		size := testenv.Scale[int64](32<<20, 4<<20)
-		if transport == "shm" && !testenv.Slow() && !testenv.Race {
+		if transport == "shm" && testenv.Long() {
 			size = 1 << 30
 		}
 		server := sdpcat(t, "-lv", anyPort(t, transport))
-		client := sdpcat(t, "-v").with("SDPNET_TRANSPORTS=" + transport)
+		client := sdpcat(t, "-v").with("SDPNET_TRANSPORTS=" + allowed)
 		sentUp, gotUp, sentDown, gotDown := sha256.New(), sha256.New(), sha256.New(), sha256.New()
 		up := &io.LimitedReader{R: rand.NewChaCha8([32]byte{1}), N: size}
 		down := &io.LimitedReader{R: rand.NewChaCha8([32]byte{2}), N: size / 16}
@@ -42,7 +43,39 @@ func TestTransferKeepsChecksums(t *testing.T) {
 		assert.Contains(t, client.stderr.String(), " over "+transport+"\n")
 		assert.Contains(t, server.stderr.String(), " over "+transport+"\n")
 		assert.NotContains(t, client.stderr.String(), "\r", "progress in a pipe")
+		return server.stderr.String()
+	}
+	testenv.Transports(t, func(t *testing.T, transport string) {
+		assert.NotContains(t, transfer(t, transport, transport), "starts on tcp")
 	})
+	t.Run("moving", func(t *testing.T) {
+		assert.Regexp(t, `and [\d.]+ [MG]B took shm\n`, transfer(t, "shm", "shm,tcp"))
+	})
+}
+
+func TestVerboseSaysWhichPathTheBytesTook(t *testing.T) {
+	for _, transport := range []string{"shm", "rdma"} {
+		t.Run(transport, func(t *testing.T) {
+			only := "SDPNET_TRANSPORTS=tcp," + transport
+			server := sdpcat(t, "-lkvd", anyPort(t, transport)).with(only)
+			server.Stdout = nil
+			address := server.listening()
+			short := sdpcat(t, "-v", address).with(only).reading("hello")
+			require.Zero(t, short.status())
+			assert.Regexp(t, "(?s) over "+transport+"\n.*starts on tcp.*5 B took tcp, and 0 B took "+transport+"\n$", short.stderr.String())
+
+			long := sdpcat(t, "-v", address).with(only)
+			keys := long.keyboard()
+			long.start()
+			connOf(t, long, func(c inspect.Conn) bool {
+				say(t, keys, strings.Repeat("x", 60_000))
+				return c.Sending == transport
+			})
+			keys.Close()
+			require.Zero(t, long.status())
+			assert.Regexp(t, "moved to "+transport+": .*\n.* took tcp, and [1-9].* took "+transport+"\n$", long.stderr.String())
+		})
+	}
 }
 
 func TestNetcatHalfCloses(t *testing.T) {
@@ -223,7 +256,7 @@ func TestBadUsage(t *testing.T) {
 		"-46 localhost 1", "-4 -net shm localhost 1", "-U -p 1 a", "-n localhost 1", "-n 127.0.0.1 http", "-q soon localhost 1",
 		"localhost 1-2", "-z localhost 2-1", "-z localhost 1-65536", "-z localhost 0-1", "proxy -max-conns 0 1 localhost:2",
 		"proxy 1", "proxy 1 2", "bench -l", "bench localhost", "bench -time 0", "bench -P 0", "bench -P 33 localhost 1",
-		"bench -size 2M", "bench -net udp", "bench -net unix localhost 1", "bench -c localhost", "doctor localhost", "ls all", "devices all",
+		"bench -size 2M", "bench -net udp", "bench -net unix localhost 1", "bench -c localhost", "doctor localhost", "ls all", "ls -p 65536", "ls -net udp", "stats all", "devices all",
 	} {
 		p := sdpcat(t, strings.Fields(line)...)
 		assert.Equal(t, exitUsage, p.status(), line)

@@ -5,10 +5,13 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet"
 )
 
 const proxyHelp = `Usage:
@@ -147,6 +150,11 @@ func (p *proxy) forward(ctx context.Context, client stream) {
 	}
 	if p.verbose {
 		logf("%v over %s to %v over %s", client.RemoteAddr(), transportName(client), target.RemoteAddr(), transportName(target))
+		for side, c := range map[string]net.Conn{"client": client, "target": target} {
+			if fast := sdpnet.TransportOf(c); canMove(c) {
+				defer func() { logf("%v: %s side: %s", client.RemoteAddr(), side, strings.Join(history(c, fast), "; ")) }()
+			}
+		}
 	}
 	if err := join(ctx, client, target); err != nil && p.verbose {
 		logf("%v: %v", client.RemoteAddr(), err)

@@ -104,7 +104,7 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 // errNoListener is read only if the connection was made all the same.
 var errNoListener = &setup.Unavailable{
 	Cause:  "the kernel reports no listener on the port",
-	Remedy: "if no NAT rule leads elsewhere, modprobe tcp_diag",
+	Remedy: "check for a NAT rule that leads elsewhere, and that the kernel has tcp_diag",
 }
 
 func socketOf(a stream.Anchor) syscall.RawConn {

@@ -2,37 +2,17 @@ package inspect
 
 import (
 	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/meter"
 	"github.com/sdpnet/sdpnet/internal/poller"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
-
-// Process is the listeners and fast connections of one process.
-type Process struct {
-	PID       int        `json:"pid"` // 0 if it is in another PID namespace
-	UID       int        `json:"uid"`
-	Command   string     `json:"command"`
-	Listeners []Listener `json:"listeners"`
-	Conns     []Conn     `json:"conns"`
-}
-
-// Listener describes a listener.
-type Listener struct {
-	Addr       string   `json:"addr"`
-	Transports []string `json:"transports"`
-	Queued     int      `json:"queued"` // connections not yet accepted
-}
-
-// Conn describes a connection.
-type Conn struct {
-	Transport string         `json:"transport"`
-	Local     string         `json:"local"`
-	Remote    string         `json:"remote"`
-	Counters  meter.Counters `json:"counters"`
-}
 
 // ConnSource is a live connection.
 type ConnSource interface {
@@ -47,49 +27,55 @@ type ConnRecord struct {
 	Anchored      bool
 	Local, Remote fmt.Stringer
 
-	prev, next *ConnRecord
-}
-
-// Totals sums up the process.
-type Totals struct {
-	Listeners             int
-	SHMConns, RDMAConns   int
-	SHMOpened, RDMAOpened uint64
-	Counters              meter.Counters // of open and closed connections
+	shard uint8
+	index int32 // in the shard's conns, under its lock
 }
 
 // ListenerRecord is a listener's place in the registry.
 type ListenerRecord struct{ Describe func() Listener }
 
-var registry struct {
-	mu        sync.Mutex
-	conns     *ConnRecord
-	listeners map[*ListenerRecord]struct{}
-	totals    Totals // with the counters of closed connections only
+// Totals sums up the process.
+type Totals struct {
+	Listeners    int
+	Open, Opened [setup.Transports]uint64 // connections, by ConnRecord.Transport
+	Counters     meter.Counters           // of open and closed connections
+}
 
-	server   *server
-	settling bool
+// A shard lists some of the connections. Having many keeps cores from queueing
+// for one lock, and a reader from holding one for longer than a short copy.
+type shard struct {
+	mu     sync.Mutex
+	conns  []*ConnRecord
+	opened [setup.Transports]uint64
+	closed meter.Counters // the sum of those that have left conns
+}
+
+var registry struct {
+	shards [64]shard
+	listed atomic.Int64 // connections and listeners
+
+	mu        sync.Mutex // guards what follows; the atomics may be read without it
+	listeners map[*ListenerRecord]struct{}
+	server    *server
+	serving   atomic.Bool // server is set
+	settling  atomic.Bool // a timer is about to call settle
 }
 
 // Add lists r.
 func (r *ConnRecord) Add() {
-	g := &registry
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if r.next = g.conns; r.next != nil {
-		r.next.prev = r
-	}
-	g.conns = r
-	if r.Transport == setup.RDMA {
-		g.totals.RDMAConns++
-		g.totals.RDMAOpened++
-	} else {
-		g.totals.SHMConns++
-		g.totals.SHMOpened++
-	}
+	r.shard = uint8(rand.N(len(registry.shards)))
+	s := &registry.shards[r.shard]
+	s.mu.Lock()
+	r.index = int32(len(s.conns))
+	s.conns = append(s.conns, r)
+	s.opened[r.Transport]++
+	s.mu.Unlock()
+	registry.listed.Add(1)
 	if r.Anchored {
 		settleSoon()
-	} else {
+	} else if !settled() {
+		registry.mu.Lock()
+		defer registry.mu.Unlock()
 		settle()
 	}
 }
@@ -98,24 +84,15 @@ func (r *ConnRecord) Add() {
 func (r *ConnRecord) Remove() {
 	final := r.Source.Counters()
 	final.MemoryHeld = 0
-	g := &registry
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if r.next != nil {
-		r.next.prev = r.prev
-	}
-	if r.prev != nil {
-		r.prev.next = r.next
-	} else {
-		g.conns = r.next
-	}
-	r.prev, r.next = nil, nil
-	if r.Transport == setup.RDMA {
-		g.totals.RDMAConns--
-	} else {
-		g.totals.SHMConns--
-	}
-	g.totals.Counters.Add(final)
+	s := &registry.shards[r.shard]
+	s.mu.Lock()
+	last := len(s.conns) - 1
+	s.conns[last].index = r.index
+	s.conns[r.index], s.conns[last] = s.conns[last], nil
+	s.conns = s.conns[:last]
+	s.closed.Add(final)
+	s.mu.Unlock()
+	registry.listed.Add(-1)
 	settleSoon()
 }
 
@@ -128,14 +105,19 @@ func (r *ListenerRecord) Add() {
 		g.listeners = map[*ListenerRecord]struct{}{}
 	}
 	g.listeners[r] = struct{}{}
+	g.listed.Add(1)
 	settle()
 }
 
-// Remove takes r off the list.
+// Remove takes r off the list, if it is on it.
 func (r *ListenerRecord) Remove() {
-	registry.mu.Lock()
-	defer registry.mu.Unlock()
-	delete(registry.listeners, r)
+	g := &registry
+	g.mu.Lock()
+	if _, listed := g.listeners[r]; listed {
+		delete(g.listeners, r)
+		g.listed.Add(-1)
+	}
+	g.mu.Unlock()
 	settleSoon()
 }
 
@@ -144,70 +126,78 @@ func (r *ListenerRecord) Remove() {
 // within the time that a leak checker allows.
 const settleAfter = 50 * time.Millisecond
 
-func empty() bool { return registry.conns == nil && len(registry.listeners) == 0 }
+func settled() bool { return (registry.listed.Load() > 0) == registry.serving.Load() }
 
 // settle has the server run while anything is listed. A synctest bubble may stop
-// it, but cannot own its goroutine or a timer.
+// it, but cannot own its goroutine or a timer. The caller holds registry.mu.
+//
+// It looks again after each change, because whoever changed the count meanwhile
+// may have seen the old state and thought it right.
 func settle() {
-	switch g := &registry; {
-	case empty() && g.server != nil:
-		g.server.stop()
-		g.server = nil
-	case !empty() && g.server == nil && !poller.InBubble():
-		g.server = startServer()
+	for g := &registry; !settled(); g.serving.Store(g.server != nil) {
+		switch {
+		case g.server != nil:
+			g.server.stop()
+			g.server = nil
+		case poller.InBubble():
+			return
+		default:
+			g.server = startServer()
+		}
 	}
 }
 
 func settleSoon() {
-	switch g := &registry; {
-	case g.settling || empty() == (g.server == nil):
-	case poller.InBubble():
+	g := &registry
+	if g.settling.Load() || settled() {
+		return
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if poller.InBubble() {
 		settle()
-	default:
-		g.settling = true
+	} else if !g.settling.Swap(true) {
 		time.AfterFunc(settleAfter, func() {
 			g.mu.Lock()
 			defer g.mu.Unlock()
-			g.settling = false
+			g.settling.Store(false)
 			settle()
 		})
 	}
 }
 
-// snapshot copies the lists, so that nothing else is locked under the registry.
-func snapshot() (conns []*ConnRecord, listeners []*ListenerRecord, totals Totals) {
-	g := &registry
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for r := g.conns; r != nil; r = r.next {
-		conns = append(conns, r)
+func listeners() []*ListenerRecord {
+	registry.mu.Lock()
+	defer registry.mu.Unlock()
+	return slices.Collect(maps.Keys(registry.listeners))
+}
+
+// walk calls visit for each open connection, under no lock. It returns the totals
+// but for the listeners and the counters of those connections.
+func walk(visit func(*ConnRecord)) (t Totals) {
+	var conns []*ConnRecord
+	for i := range registry.shards {
+		s := &registry.shards[i]
+		s.mu.Lock()
+		conns = append(conns[:0], s.conns...)
+		t.Counters.Add(s.closed)
+		for transport, n := range s.opened {
+			t.Opened[transport] += n
+		}
+		s.mu.Unlock()
+		for _, r := range conns {
+			t.Open[r.Transport]++
+			visit(r)
+		}
 	}
-	for r := range g.listeners {
-		listeners = append(listeners, r)
-	}
-	totals = g.totals
-	totals.Listeners = len(listeners)
-	return conns, listeners, totals
+	return t
 }
 
 // Sum returns the process's totals.
 func Sum() Totals {
-	conns, _, totals := snapshot()
-	for _, r := range conns {
-		totals.Counters.Add(r.Source.Counters())
-	}
-	return totals
-}
-
-func describe() Process {
-	conns, listeners, _ := snapshot()
-	p := Process{Listeners: []Listener{}, Conns: []Conn{}}
-	for _, r := range listeners {
-		p.Listeners = append(p.Listeners, r.Describe())
-	}
-	for _, r := range conns {
-		c := Conn{Transport: r.Transport.String(), Local: r.Local.String(), Remote: r.Remote.String(), Counters: r.Source.Counters()}
-		p.Conns = append(p.Conns, c)
-	}
-	return p
+	var open meter.Counters
+	t := walk(func(r *ConnRecord) { open.Add(r.Source.Counters()) })
+	t.Counters.Add(open)
+	t.Listeners = len(listeners())
+	return t
 }

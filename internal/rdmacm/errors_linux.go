@@ -45,7 +45,7 @@ func dialError(event verbs.Event) error {
 		}
 		return &setup.Unavailable{
 			Cause:  "nothing serves that port over RDMA",
-			Remedy: "listen with sdpnet, on an RDMA adapter's address or a wildcard",
+			Remedy: "check on the server whether it uses sdpnet, and why it has no RDMA: sdpcat ls -v",
 			Err:    syscall.ECONNREFUSED,
 		}
 	case verbs.Unreachable:
@@ -59,7 +59,7 @@ func dialError(event verbs.Event) error {
 // ErrNoAnswer is the failure of a dial that the peer ignored.
 var ErrNoAnswer error = &setup.Unavailable{
 	Cause:  "the peer did not answer over RDMA",
-	Remedy: "give it an RDMA device, and for RoCE let UDP port 4791 through",
+	Remedy: "check whether it is only slow, whether it has an RDMA device, and for RoCE whether UDP port 4791 gets through",
 	Err:    syscall.ETIMEDOUT,
 }
 

@@ -8,9 +8,13 @@ import (
 
 // Unavailable says why a fast path could not be had.
 type Unavailable struct {
-	Cause  string
-	Remedy string // what cures it, as a command where there is one; may be empty
-	Err    error  // what errors.Is should find; may be nil
+	Cause string
+
+	// Remedy is what cures it, as a command where there is one. If the root of the
+	// failure has not been seen, it begins with "check " and says where to look.
+	Remedy string
+
+	Err error // what errors.Is should find; may be nil
 }
 
 func (u *Unavailable) Error() string {

@@ -24,7 +24,7 @@ var (
 
 	ErrPlainListener = &setup.Unavailable{
 		Cause:  "the listener does not offer shared memory",
-		Remedy: "have the server call sdpnet.Listen, with shm among its transports",
+		Remedy: "check whether the server uses sdpnet, and why it has no shared memory: sdpcat ls -v",
 		Err:    unix.ECONNREFUSED,
 	}
 )
@@ -39,15 +39,15 @@ func Explain(err error) error {
 	u := &setup.Unavailable{Cause: "cannot set up shared memory", Err: err}
 	switch {
 	case errors.Is(err, unix.ETIMEDOUT):
-		u.Cause, u.Remedy = "the listener did not answer in time", "resume it if it is stopped, or raise its ulimit -n if it is out of descriptors"
+		u.Cause, u.Remedy = "the listener did not answer in time", "check whether it is stopped, busy or out of descriptors"
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ETOOMANYREFS):
 		u.Cause, u.Remedy = "out of file descriptors", "raise the limit with ulimit -n"
 	case errors.Is(err, unix.ENOMEM):
-		u.Cause, u.Remedy = "out of memory or address space", "raise the limit with ulimit -v, or sysctl vm.max_map_count"
+		u.Cause, u.Remedy = "out of memory or address space", "check ulimit -v, the memory limit, and sysctl vm.max_map_count"
 	case errors.Is(err, unix.EFBIG):
 		u.Cause, u.Remedy = "the file size limit is below a segment's size", "raise it with ulimit -f"
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EAFNOSUPPORT):
-		u.Remedy = "allow memfd_create, and Unix and netlink sockets, in the seccomp or security profile"
+		u.Remedy = "check that the seccomp or security profile allows memfd_create, and Unix and netlink sockets"
 	}
 	return u
 }

@@ -80,6 +80,7 @@ func (s *Stream) Close() error {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
+	s.countEnd()
 	p, l := &s.pairing, s.leg
 	p.stop()
 	if l == nil && !s.config.Greeted && s.history.links == 0 && s.in.held.Load() == 0 {

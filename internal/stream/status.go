@@ -48,6 +48,7 @@ type history struct {
 
 	sending, receiving setup.Transport
 	why                error
+	stayCounted        bool
 	adapter            string
 	moves              []Move
 
@@ -169,6 +170,7 @@ func (s *Stream) stayed(why error) {
 	if _, ok := errors.AsType[*setup.Unavailable](why); !ok {
 		why = &setup.Unavailable{Cause: "no link could be made", Err: why}
 	}
+	s.countStay(why.Error())
 	if h.why == nil {
 		s.log("sdpnet: staying on TCP", "cause", why.Error())
 	}
@@ -183,6 +185,7 @@ func (s *Stream) record(to setup.Transport, cause string) {
 		h.moves = slices.Delete(h.moves, 0, 1)
 	}
 	h.moves = append(h.moves, Move{time.Now(), to, cause})
+	countMove(to, cause)
 	s.log("sdpnet: moved", "to", to.String(), "cause", cause)
 }
 

@@ -30,11 +30,15 @@ func (t traffic) report(to figures) {
 }
 
 func trafficOf(c net.Conn) traffic {
-	n := sdpnet.InfoOf(c).Counters
-	return traffic{n.BytesSent + n.BytesReceived, n.BytesSent + n.BytesReceived}
+	paths := sdpnet.InfoOf(c).Paths
+	shared := paths.SHM.Sent + paths.SHM.Received
+	return traffic{shared, shared + paths.TCP.Sent + paths.TCP.Received + paths.RDMA.Sent + paths.RDMA.Received}
 }
 
-func hasMoved(c net.Conn, _ bool) bool { return sdpnet.TransportOf(c) == sdpnet.SHM }
+func hasMoved(c net.Conn, oneWay bool) bool {
+	info := sdpnet.InfoOf(c)
+	return info.Sending == sdpnet.SHM && (oneWay || info.Receiving == sdpnet.SHM)
+}
 
 // A tracker keeps the connections of a measurement, to see which path their
 // bytes take.

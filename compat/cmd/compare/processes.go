@@ -68,8 +68,15 @@ func processFigures(ctx context.Context, j job) (figures, error) {
 			return nil, err
 		}
 	}
-	// Once some have begun, we would hardly get to tell the others.
-	begin := time.Now().Add(50*time.Millisecond + time.Duration(len(callers))*250*time.Microsecond)
+	// Once some have begun, we would hardly get to tell the others. So a rehearsal
+	// shows how long it takes to tell them all, and they get three times that.
+	start := time.Now()
+	for _, p := range callers {
+		if err := p.Send(nil); err != nil {
+			return nil, err
+		}
+	}
+	begin := time.Now().Add(50*time.Millisecond + 3*time.Since(start))
 	for _, p := range callers {
 		if err := p.Send(begin); err != nil {
 			return nil, err
@@ -99,7 +106,7 @@ func callOnCue(ctx context.Context, j job, parent *bench.Parent) error {
 	}
 	defer e.Close()
 	var begin time.Time
-	if err := errors.Join(parent.Send(nil), parent.Receive(&begin)); err != nil {
+	if err := errors.Join(parent.Send(nil), parent.Receive(new(any)), parent.Receive(&begin)); err != nil {
 		return err
 	}
 	time.Sleep(time.Until(begin))

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet/internal/inspect"
+)
+
+const statsHelp = `Usage: sdpcat stats [flags]
+
+Prints what sdpnet.ReadStats says in each running program, and above all how
+many connections stayed on TCP or moved down to it, by cause. It sees the same
+processes as ls. One that has only plain TCP connections answers only if it was
+started with SDPNET_STATS=1.
+
+Examples:
+  sdpcat stats
+  sdpcat stats -json | jq '.[].stats.stayed_on_tcp'
+`
+
+type processStats struct {
+	inspect.Identity
+	Stats *sdpnet.Stats `json:"stats"` // nil if it did not say
+}
+
+func runStats(args []string) error {
+	fs := newFlagSet(statsHelp)
+	var (
+		whom   = fs.processFlags()
+		asJSON = fs.Bool("json", false, "print the totals as JSON")
+	)
+	operands, err := fs.parse(args)
+	if err != nil {
+		return err
+	}
+	if len(operands) > 0 {
+		return usagef("stats takes no operands")
+	}
+	processes, err := whom.ask()
+	if err != nil {
+		return err
+	}
+	all := []processStats{}
+	for _, p := range processes {
+		s := processStats{Identity: p.Identity}
+		if json.Unmarshal(p.Stats, &s.Stats) != nil {
+			s.Stats = nil
+		}
+		all = append(all, s)
+	}
+	if *asJSON {
+		return printJSON(all)
+	}
+	return writeStats(os.Stdout, all)
+}
+
+func writeStats(out io.Writer, all []processStats) error {
+	w := bufio.NewWriter(out)
+	line := func(name, format string, args ...any) {
+		writeWrapped(w, fmt.Sprintf("  %-15s", name), fmt.Sprintf(format, args...))
+	}
+	size := func(n uint64) string { return bench.Bytes.Format(float64(n)) }
+	causes := func(name string, c sdpnet.CauseCounts) {
+		line(name, "%d", c.Total())
+		counts := c.Map()
+		for _, cause := range slices.SortedFunc(maps.Keys(counts), func(a, b string) int {
+			return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(a, b))
+		}) {
+			writeWrapped(w, fmt.Sprintf("%10d  ", counts[cause]), cause)
+		}
+	}
+	for _, p := range all {
+		writeHeading(w, p.Identity)
+		s := p.Stats
+		if s == nil {
+			if p.State == "" {
+				writeWrapped(w, "  ", "its sdpnet is too old to give totals")
+			}
+			continue
+		}
+		line("listeners", "%d", s.Listeners)
+		line("connections", "shm %d open of %d, rdma %d open of %d", s.SHMConns, s.SHMOpened, s.RDMAConns, s.RDMAOpened)
+		line("bytes", "%s sent, %s read", size(s.Counters.BytesSent), size(s.Counters.BytesReceived))
+		line("memory", "%s held, %s pinned", size(uint64(s.Counters.MemoryHeld)), size(uint64(s.PinnedBytes)))
+		line("moved up", "%d", s.MovedUp)
+		causes("stayed on TCP", s.StayedOnTCP)
+		causes("moved down", s.MovedDown)
+	}
+	return w.Flush()
+}

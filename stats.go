@@ -1,0 +1,123 @@
+package sdpnet
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/physreg"
+)
+
+// Stats are the totals of this process. The JSON form suits expvar.
+type Stats struct {
+	// A connection counts for the fast transport that it was given when it was
+	// made, wherever its stream is now.
+	Listeners int `json:"listeners"`  // open now
+	SHMConns  int `json:"shm_conns"`  // open now
+	RDMAConns int `json:"rdma_conns"` // open now
+
+	SHMOpened  uint64 `json:"shm_opened"`
+	RDMAOpened uint64 `json:"rdma_opened"`
+	Fallbacks  uint64 `json:"fallbacks"` // dials that ended on a kernel socket
+
+	// StayedOnTCP counts a dialed or accepted connection once, as soon as it is known
+	// to stay: when it is made, when its first attempt at a link fails, or when it
+	// is closed without having moved. After a failed attempt it may yet move up.
+	StayedOnTCP CauseCounts `json:"stayed_on_tcp"`
+
+	// MovedUp and MovedDown count the moves of streams from TCP and back to it.
+	MovedUp   uint64      `json:"moved_up"`
+	MovedDown CauseCounts `json:"moved_down"`
+
+	// Counters sums the connections that are not package net's own, closed ones included.
+	Counters Counters `json:"counters"`
+
+	BufferedBytes int64  `json:"buffered_bytes"` // unread data on the heap, now
+	PinnedBytes   int64  `json:"pinned_bytes"`   // registered with RDMA adapters, now
+	Registrations uint64 `json:"registrations"`  // of memory with RDMA adapters
+}
+
+// CauseCounts counts events by their causes. A cause is a sentence for people to
+// read, and may be reworded in a later version. A process keeps 64 different ones
+// apart, and counts the rest as "other causes".
+//
+// Equal counts compare equal with ==. The JSON form is an object of counts.
+type CauseCounts struct {
+	encoded string // the JSON form, or empty for no counts
+}
+
+func newCauseCounts(counts map[string]uint64) CauseCounts {
+	if len(counts) == 0 {
+		return CauseCounts{}
+	}
+	encoded, _ := json.Marshal(counts) // cannot fail, and sorts the keys
+	return CauseCounts{string(encoded)}
+}
+
+// Map returns the count of each cause, in a new map.
+func (c CauseCounts) Map() map[string]uint64 {
+	var counts map[string]uint64
+	_ = json.Unmarshal([]byte(c.String()), &counts) // newCauseCounts made it
+	return counts
+}
+
+// Total returns the sum over all causes.
+func (c CauseCounts) Total() (total uint64) {
+	for _, n := range c.Map() {
+		total += n
+	}
+	return total
+}
+
+// String returns the JSON form.
+func (c CauseCounts) String() string { return cmp.Or(c.encoded, "{}") }
+
+// MarshalJSON returns an object that has the count of each cause.
+func (c CauseCounts) MarshalJSON() ([]byte, error) { return []byte(c.String()), nil }
+
+// UnmarshalJSON reads what MarshalJSON returns.
+func (c *CauseCounts) UnmarshalJSON(text []byte) error {
+	var counts map[string]uint64
+	err := json.Unmarshal(text, &counts)
+	*c = newCauseCounts(counts)
+	return err
+}
+
+var fallbacks atomic.Uint64
+
+func init() { inspect.ReadStats = func() any { return ReadStats() } }
+
+// ReadStats returns the totals. It visits every open connection, but holds up no
+// open or close, and the data path pays nothing for it.
+func ReadStats() Stats {
+	t := inspect.Sum()
+	pinned, registrations := physreg.Totals()
+	return Stats{
+		Listeners: t.Listeners, SHMConns: int(t.Open[SHM]), RDMAConns: int(t.Open[RDMA]),
+		SHMOpened: t.Opened[SHM], RDMAOpened: t.Opened[RDMA], Fallbacks: fallbacks.Load(),
+		StayedOnTCP:   newCauseCounts(inspect.StayedOnTCP.Counts()),
+		MovedUp:       inspect.MovedUp.Load(),
+		MovedDown:     newCauseCounts(inspect.MovedDown.Counts()),
+		Counters:      Counters(t.Counters),
+		BufferedBytes: meter.Buffered.Load(),
+		PinnedBytes:   pinned,
+		Registrations: registrations,
+	}
+}
+
+// countPlain counts a connection that is a *net.TCPConn, for those reasons.
+func countPlain(m *setup.Misses) {
+	cause := func(err error) string {
+		if u, ok := errors.AsType[*setup.Unavailable](err); ok {
+			return u.Cause
+		} else if err != nil {
+			return err.Error()
+		}
+		return ""
+	}
+	inspect.NotePlain(inspect.Cause{cmp.Or(cause(m[SHM]), "it was not tried"), cause(m[RDMA])})
+}
