@@ -7,8 +7,9 @@ const (
 	// wake-up. It is what catching a message awake is worth.
 	sleepCost = 10 * time.Microsecond
 
-	// maxBalance bounds the waiting that can follow the end of all traffic.
-	maxBalance = 16 * time.Millisecond
+	// maxBalance bounds the waiting that can follow the end of all traffic. An eighth
+	// of it outlasts a time slice that the peer loses.
+	maxBalance = 40 * time.Millisecond
 
 	// provenBalance is the balance at which earlier failures are forgotten.
 	provenBalance = time.Millisecond

@@ -47,7 +47,9 @@ func (s *Spinner) Begin() bool {
 	if s.place < count && seats[s.place].take(s.id) {
 		return true
 	}
-	s.place, s.waited = rand.Uint32N(count), 0
+	if s.place, s.waited = 0, 0; count > 1 {
+		s.place = rand.Uint32N(count)
+	}
 	return false
 }
 

@@ -149,12 +149,16 @@ func (l *Link) trim() bool {
 		}
 		return l.peerReleased.Load() == released
 	}
-	// The page of the next cell stays, as a reader may be watching it.
+	// A link with light traffic keeps the page of its next cell, which spares each
+	// end a fault for a message that comes now and then.
 	cells := bytesOf(l.out)
-	next := int(l.sent%cellCount) * cellSize
-	punch(cells[:next])
-	punch(cells[next+cellSize:])
-	punch(l.outBulk[:])
+	if next := int(l.sent%cellCount) * cellSize; l.ringSize == minRing {
+		punch(cells[:next])
+		punch(cells[next+cellSize:])
+	} else {
+		punch(cells)
+	}
+	punch(bytesOf(l.outBulk))
 	*u = usage{}
 	ringBytes.Add(-int64(l.ringSize - minRing))
 	l.ringSize, l.head = minRing, nextLap(l.head)
