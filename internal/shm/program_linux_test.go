@@ -49,6 +49,13 @@ func listenAndConverse(t *testing.T) {
 	require.NoError(t, l.Close())
 }
 
+func TestInsideAndOutsideABubble(t *testing.T) {
+	for range 2 {
+		synctest.Test(t, listenAndConverse)
+		listenAndConverse(t)
+	}
+}
+
 func TestDialFromABubbleToAListenerOutside(t *testing.T) {
 	l := testnet.Listen(t, "shm")
 	go testnet.ServeEcho(l)
