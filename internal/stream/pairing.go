@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -60,6 +61,10 @@ const (
 	livelyBytes = 128 << 10
 	livelyAge   = time.Second
 
+	// On an overloaded host a set-up holds up a long queue of others, so there a
+	// connection must show life up to this many more times.
+	maxDeferrals = 15
+
 	// An attempt knocks after firstKnock, and twice as long each time, for knockFor.
 	firstKnock = 100 * time.Microsecond
 	knockFor   = time.Second
@@ -79,11 +84,15 @@ const (
 	probation = time.Second
 )
 
+// Tests replace this.
+var overloaded = host.Overloaded
+
 // pairing decides when to try for a link. Only traffic on the anchor starts an
 // attempt, so an idle stream costs nothing.
 type pairing struct {
 	born         time.Time
 	calls, bytes int
+	deferrals    int
 
 	cancel  context.CancelFunc // of the attempt that is running
 	stopped bool
@@ -122,6 +131,10 @@ func (s *Stream) noteTraffic(n int) {
 	p.calls, p.bytes = min(p.calls+1, livelyCalls), min(p.bytes+n, livelyBytes)
 	now := time.Now()
 	lively := p.calls == livelyCalls || p.bytes == livelyBytes || now.Sub(p.born) >= livelyAge
+	if lively && p.deferrals < maxDeferrals && p.notTill.IsZero() && overloaded() {
+		p.born, p.calls, p.bytes, lively = now, 0, 0, false
+		p.deferrals++
+	}
 	if (lively || s.config.Settings.Moves != setup.MoveWhenLively) && !now.Before(p.notTill) {
 		ctx, cancel := context.WithTimeout(context.Background(), attemptLimit)
 		p.cancel = cancel
