@@ -32,6 +32,11 @@ type Options struct {
 	// so it passes no descriptors or credentials.
 	UpgradeUnix bool
 
+	// Rendezvous is a directory that containers on one host share. With it at both
+	// ends, a "tcp" connection between two network namespaces can move to shared
+	// memory. The default is SDPNET_RENDEZVOUS. See docs/containers.md.
+	Rendezvous string
+
 	// DirectFromAnyUser lets every local user connect to a "tcp" listener over shared
 	// memory without passing the firewall, as dialers of protocol 1 need to. Without
 	// it, those of other users use TCP. SDPNET_DIRECT_FROM_ANY_USER=1 sets it too.
@@ -97,6 +102,7 @@ func (o *Options) resolve(offered setup.TransportSet) (*setup.Config, error) {
 		Log:                o.Logger,
 		HandshakeTimeout:   o.HandshakeTimeout,
 		DirectFromAnyUser:  o.DirectFromAnyUser,
+		Rendezvous:         o.Rendezvous,
 		AnyAddress:         o.RDMAAnyAddress,
 		ZeroCopy:           setup.ZeroCopy(min(o.ZeroCopy, ZeroCopyOff)),
 		ZeroCopyThreshold:  max(o.ZeroCopyThreshold, 0),

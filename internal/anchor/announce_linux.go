@@ -10,6 +10,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -200,7 +201,9 @@ func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
 	local, remote := host.AddrPort(c.LocalAddr()), host.AddrPort(c.RemoteAddr())
 	excluded := a.cfg.ExcludedPeer(remote.Addr())
 	if a.cfg.Allowed.Has(setup.SHM) {
-		switch peer, _ := a.ns.FindConnected(remote, local); {
+		switch peer, err := a.ns.FindConnected(remote, local); {
+		case err != nil && !errors.Is(err, syscall.ENOENT):
+			misses = &setup.Misses{setup.SHM: shm.Explain(err), setup.RDMA: misses[setup.RDMA]}
 		case peer.Mark == host.MarkVisit:
 			return nil, nil
 		case peer.Mark == host.MarkAnchor && excluded == nil:
@@ -212,6 +215,9 @@ func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
 	}
 	if s := a.acceptedRDMA(c, remote); s != nil {
 		return s, &setup.Misses{setup.SHM: misses[setup.SHM]}
+	}
+	if s := a.acceptedDirectory(c, remote); s != nil {
+		return s, &noMisses
 	}
 	return nil, misses
 }

@@ -40,8 +40,12 @@ func Prepare(ctx context.Context, socket syscall.RawConn, remote netip.AddrPort,
 		}
 		if p.start != nil {
 			p.transport = t
-			break
+			return p
 		}
+	}
+	// This comes last, since it cannot tell beforehand whether the listener is ours.
+	if cfg.Rendezvous != "" && p.unanchored == nil {
+		p.tryDirectory(socket)
 	}
 	return p
 }

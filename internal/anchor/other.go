@@ -18,6 +18,8 @@ type unanchored struct{}
 
 func (*Plan) prepare(context.Context, setup.Transport, syscall.RawConn) error { return errNotLinux }
 
+func (*Plan) tryDirectory(syscall.RawConn) {}
+
 // Failed does nothing.
 func (*Plan) Failed() {}
 

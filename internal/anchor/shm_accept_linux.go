@@ -43,7 +43,7 @@ func (a *shmAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
 		return m, err
 	}
 	defer release()
-	return offerLink(ctx, file, cred.Uid, a.cfg)
+	return offerLink(ctx, file, cred.Uid, nil, a.cfg)
 }
 
 // awaitDialer closes the listening socket fd, and returns its first connection from
@@ -102,8 +102,9 @@ func takeTicket(key [16]byte, user uint32) *ticket {
 
 var errNotTakenUp = errors.New("the peer did not take up the offer of shared memory")
 
-// offerLink makes an offer to a dialer who is user, and waits for its link.
-func offerLink(ctx context.Context, file *os.File, user uint32, cfg *setup.Config) (m stream.Meeting, err error) {
+// offerLink makes an offer to a dialer who is user, and waits for its link. If file
+// becomes a trunk, all of that trunk's links have the binding.
+func offerLink(ctx context.Context, file *os.File, user uint32, binding []byte, cfg *setup.Config) (m stream.Meeting, err error) {
 	var key [16]byte
 	rand.Read(key[:])
 	t := &ticket{user, cfg, make(chan stream.Meeting, 1)}
@@ -118,7 +119,7 @@ func offerLink(ctx context.Context, file *os.File, user uint32, cfg *setup.Confi
 	}
 	why := errNotTakenUp
 	if err == nil && answer[0] == wantTrunk {
-		if err := welcome(ctx, file, user); err != nil {
+		if err := welcome(ctx, file, user, binding); err != nil {
 			why = shm.Explain(err)
 		} else {
 			ctx, cancel := context.WithTimeout(ctx, max(waitFor, cfg.HandshakeTimeout))
@@ -144,7 +145,8 @@ const idleTrunk = 100 * time.Millisecond
 
 // ticketTaker is the shm.Acceptor of one trunk.
 type ticketTaker struct {
-	user uint32
+	user    uint32
+	binding []byte
 
 	mu    sync.Mutex
 	links int
@@ -152,18 +154,27 @@ type ticketTaker struct {
 	idle  *time.Timer
 }
 
-func welcome(ctx context.Context, file *os.File, user uint32) error {
+func welcome(ctx context.Context, file *os.File, user uint32, binding []byte) error {
+	if err := reserveTrunk(); err != nil {
+		return err
+	}
 	fd, err := host.Duplicate(file)
 	if err != nil {
+		releaseTrunk()
 		return err
 	}
 	file.Close()
-	a := &ticketTaker{user: user}
+	a := &ticketTaker{user: user, binding: binding}
 	trunk, err := shm.Welcome(ctx, fd, user, false, func(shm.Route) (shm.Acceptor, setup.Refusal) { return a, 0 })
+	if err != nil {
+		releaseTrunk()
+		return err
+	}
+	trunk.OnEnd(releaseTrunk)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.trunk = trunk
-	return err
+	return nil
 }
 
 func (a *ticketTaker) Open(l *shm.Link, hello []byte) setup.Refusal {
@@ -175,7 +186,7 @@ func (a *ticketTaker) Open(l *shm.Link, hello []byte) setup.Refusal {
 	if t == nil {
 		return setup.RefusedAddress
 	}
-	m := stream.Meeting{Ours: sdp.NewHello(l, t.cfg), Theirs: theirs}
+	m := stream.Meeting{Ours: sdp.NewHello(l, t.cfg), Theirs: theirs, Binding: a.binding}
 	defer func() { t.met <- m }()
 	if l.Accept(m.Ours.AppendAck(nil), 0) != nil {
 		return setup.RefusedMalformed // nobody is listening

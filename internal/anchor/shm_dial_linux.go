@@ -60,11 +60,13 @@ func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	if err != nil {
 		return m, err
 	}
-	return openOffered(ctx, file, cred, d.cfg)
+	return openOffered(ctx, file, cred, nil, d.cfg)
 }
 
-// openOffered reads an acceptor's offer, and opens a link with its ticket.
-func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, cfg *setup.Config) (m stream.Meeting, err error) {
+// openOffered reads an acceptor's offer, and opens a link with its ticket. If file
+// becomes a trunk, all of that trunk's links have the binding, which is nil if the
+// kernel has vouched for the acceptor.
+func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, binding []byte, cfg *setup.Config) (m stream.Meeting, err error) {
 	var offer [offerLen]byte
 	if _, err := io.ReadFull(file, offer[:]); err != nil {
 		return m, stream.ErrNotYet // it has just stopped waiting
@@ -73,9 +75,10 @@ func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, cfg *
 		return m, setup.RefusedVersion
 	}
 	rest := offer[len(offerMagic):]
-	trunk, err := trunkTo(ctx, process{*acceptor, [16]byte(rest)}, file)
+	t, err := trunkTo(ctx, process{*acceptor, [16]byte(rest), binding == nil}, file, binding)
 	if err == nil {
-		m, err = open(ctx, trunk, [16]byte(rest[16:]), cfg)
+		m, err = open(ctx, t.dialer, [16]byte(rest[16:]), cfg)
+		m.Binding = t.binding
 	}
 	if errors.Is(err, shm.ErrRetired) || errors.Is(err, setup.RefusedAddress) {
 		return m, stream.ErrNotYet
@@ -102,13 +105,15 @@ func open(ctx context.Context, trunk *shm.Dialer, ticket [16]byte, cfg *setup.Co
 
 // process is an acceptor, as the kernel and its own offer name it.
 type process struct {
-	cred unix.Ucred
-	name [16]byte
+	cred    unix.Ucred
+	name    [16]byte
+	vouched bool
 }
 
 type trunk struct {
-	ready  chan struct{} // closed once dialer is set, or cannot be
-	dialer *shm.Dialer
+	ready   chan struct{} // closed once dialer is set, or cannot be
+	dialer  *shm.Dialer
+	binding []byte
 }
 
 var trunks = struct {
@@ -117,15 +122,15 @@ var trunks = struct {
 }{to: map[process]*trunk{}}
 
 // trunkTo returns our trunk to p, and makes one of file if there is none.
-func trunkTo(ctx context.Context, p process, file *os.File) (*shm.Dialer, error) {
+func trunkTo(ctx context.Context, p process, file *os.File, binding []byte) (*trunk, error) {
 	for {
 		trunks.Lock()
 		t := trunks.to[p]
 		if t == nil {
-			t = &trunk{ready: make(chan struct{})}
+			t = &trunk{ready: make(chan struct{}), binding: binding}
 			trunks.to[p] = t
 			trunks.Unlock()
-			return t.connect(ctx, p, file)
+			return t, t.connect(ctx, p, file)
 		}
 		trunks.Unlock()
 		select {
@@ -134,14 +139,22 @@ func trunkTo(ctx context.Context, p process, file *os.File) (*shm.Dialer, error)
 			return nil, ctx.Err()
 		}
 		if t.dialer != nil && !t.dialer.Retired() {
-			return t.dialer, nil
+			return t, nil
 		}
 		t.forget(p)
 	}
 }
 
-func (t *trunk) connect(ctx context.Context, p process, file *os.File) (*shm.Dialer, error) {
+func (t *trunk) connect(ctx context.Context, p process, file *os.File) error {
 	defer close(t.ready)
+	if err := reserveTrunk(); err != nil {
+		t.forget(p)
+		return err
+	}
+	end := func() {
+		t.forget(p)
+		releaseTrunk()
+	}
 	fd, err := host.Duplicate(file)
 	if err == nil {
 		_, _ = file.Write([]byte{wantTrunk}) // if this fails, so does Connect
@@ -149,11 +162,11 @@ func (t *trunk) connect(ctx context.Context, p process, file *os.File) (*shm.Dia
 		t.dialer, _, err = shm.Connect(ctx, fd, shm.Route{}, 0)
 	}
 	if err != nil {
-		t.forget(p)
-		return nil, err
+		end()
+		return err
 	}
-	t.dialer.OnEnd(func() { t.forget(p) })
-	return t.dialer, nil
+	t.dialer.OnEnd(end)
+	return nil
 }
 
 func (t *trunk) forget(p process) {

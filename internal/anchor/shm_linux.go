@@ -152,14 +152,20 @@ const (
 	waitFor = 5 * time.Second
 )
 
-// credentials returns the process at the other end of a Unix socket, which must be
-// of the user who has the anchor's other end.
-func credentials(file *os.File, peer host.Socket) (cred *unix.Ucred, err error) {
+// peerProcess returns the process at the other end of a Unix socket.
+func peerProcess(file *os.File) (cred *unix.Ucred, err error) {
 	raw, _ := file.SyscallConn() // fails only for a nil file
 	err = host.Control(raw, func(fd int) (err error) {
 		cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		return os.NewSyscallError("getsockopt", err)
 	})
+	return cred, err
+}
+
+// credentials is peerProcess for one that must be of the user who has the anchor's
+// other end.
+func credentials(file *os.File, peer host.Socket) (*unix.Ucred, error) {
+	cred, err := peerProcess(file)
 	switch {
 	case err != nil:
 		return nil, err

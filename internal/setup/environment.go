@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -128,6 +129,10 @@ var variables = []struct {
 	}},
 	{"SDPNET_DIRECT_FROM_ANY_USER", func(c *Config, text string) string {
 		c.DirectFromAnyUser = c.DirectFromAnyUser || text == "1"
+		return ""
+	}},
+	{"SDPNET_RENDEZVOUS", func(c *Config, text string) string {
+		c.Rendezvous = cmp.Or(c.Rendezvous, text)
 		return ""
 	}},
 	{"SDPNET_DEBUG", func(c *Config, text string) string {

@@ -58,6 +58,9 @@ type Config struct {
 	// without passing the firewall.
 	DirectFromAnyUser bool
 
+	// Rendezvous is a directory in which to meet peers of other network namespaces.
+	Rendezvous string
+
 	Moves Moves
 
 	// Fallback is set when plain TCP may be used instead.

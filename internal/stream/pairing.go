@@ -33,6 +33,9 @@ type Meeting struct {
 	// cannot. It is used if the stream is Greeted.
 	Binding []byte
 
+	// Proven, unless it is nil, is called once the peer has been.
+	Proven func()
+
 	// Hints are passed to the peer's Hear, once each end has proven itself. Hear
 	// must not block.
 	Hints [][32]byte
@@ -193,6 +196,9 @@ func (s *Stream) pair(ctx context.Context) error {
 	}
 	if s.config.Greeted {
 		err = s.prove(ctx, l, m.Binding)
+	}
+	if err == nil && m.Proven != nil {
+		m.Proven()
 	}
 	if err == nil && onProbation {
 		l.probe(true)

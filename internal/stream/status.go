@@ -171,7 +171,7 @@ func (s *Stream) stayed(why error) {
 		why = &setup.Unavailable{Cause: "no link could be made", Err: why}
 	}
 	s.countStay(why.Error())
-	if h.why == nil {
+	if h.why == nil || errors.Is(h.why, s.config.Doubt) {
 		s.log("sdpnet: staying on TCP", "cause", why.Error())
 	}
 	if h.why == nil || len(h.moves) == 0 { // the cause of a move down says more

@@ -34,6 +34,10 @@ type Config struct {
 	// acceptor begins its bytes with a secret. It must be set at an acceptor only if
 	// the dialer is known to have it set.
 	Greeted bool
+
+	// Doubt, unless it is nil, is why the stream may have no link. Status gives it
+	// until there is one.
+	Doubt error
 }
 
 // Stream is one end of an anchored stream. Its methods may be called from any
@@ -75,7 +79,7 @@ type Stream struct {
 func New(a Anchor, config Config) *Stream {
 	s := &Stream{anchor: a, config: config}
 	s.raw, _ = a.SyscallConn() // fails only for a nil connection
-	s.pairing.born = time.Now()
+	s.pairing.born, s.history.why = time.Now(), config.Doubt
 	s.startSecret()
 	if config.Settings.Moves != setup.MoveWhenLively {
 		s.noteTraffic(0)
