@@ -5,16 +5,19 @@ go 1.26.0
 replace github.com/sdpnet/sdpnet => ..
 
 require (
+	github.com/go-sql-driver/mysql v1.11.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/sdpnet/sdpnet v0.0.0
 	github.com/stretchr/testify v1.12.1
 	github.com/valyala/fasthttp v1.80.0
+	go.uber.org/goleak v1.3.0
 	golang.org/x/sys v0.50.0
 	google.golang.org/grpc v1.85.0
 	google.golang.org/protobuf v1.36.12
 )
 
 require (
+	filippo.io/edwards25519 v1.2.0 // indirect
 	github.com/beorn7/perks v1.0.1 // indirect
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/klauspost/compress v1.20.4 // indirect

@@ -21,7 +21,41 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m, map[string]testenv.Role{"peer": runPeer}) }
+// These tests keep the default handshake timeout, as programs do. Only an emulated
+// machine is too slow for it.
+func TestMain(m *testing.M) {
+	if os.Getenv("SDPNET_TEST_ROLE") != "" || testenv.Slow() {
+		testenv.Main(m, map[string]testenv.Role{"peer": runPeer})
+	}
+	m.Run()
+}
+
+// Settings for a peer's environment.
+const (
+	eager          = "SDPNET_TEST_MOVE=eager"  // streams ask for a link at once
+	restless       = "SDPNET_TEST_MOVE=random" // and move down and up again at random
+	defaultTimeout = "SDPNET_HANDSHAKE_TIMEOUT="
+	longTimeout    = "SDPNET_HANDSHAKE_TIMEOUT=30s"
+)
+
+// startOn starts a peer for a test of network. An anchored network's streams keep moving.
+func startOn(t testing.TB, network string) remote {
+	t.Helper()
+	if testenv.Anchored(network) {
+		return startAs(t, testenv.Spec{Env: []string{restless}})
+	}
+	return start(t)
+}
+
+// onFastNetworks runs f on the direct networks and on the anchored ones.
+func onFastNetworks(t *testing.T, f func(t *testing.T, network string)) {
+	for _, network := range []string{"shm", testenv.AnchoredSHM, "rdma", testenv.AnchoredRDMA} {
+		t.Run(network, func(t *testing.T) {
+			testenv.Host(t, network)
+			f(t, network)
+		})
+	}
+}
 
 // A remote is the test's handle on a [peer].
 type remote struct {
@@ -68,12 +102,14 @@ func (r remote) serve(network, address string) string {
 	return address
 }
 
-// reaches waits until r's dials to an echo server take the transport want.
+// reaches waits until r's streams to an echo server end up on the transport want.
 // None of them may fail meanwhile.
 func (r remote) reaches(network, address, want string) {
 	r.t.Helper()
 	testenv.Eventually(r.t, func() error {
-		if got := r.do("visit", network, address); !strings.HasPrefix(got, want) {
+		r.do("dial", network, address)
+		got := r.do("decide")
+		if r.do("close"); !strings.HasPrefix(got, want) {
 			return fmt.Errorf("the path is %s, want %s", got, want)
 		}
 		return nil
@@ -88,30 +124,84 @@ type link struct {
 	count   *os.File // see the command "flood"
 }
 
-// onLinks runs f on each transport, with the second process as the dialer and
-// then as the listener. f calls connect for each link that it needs.
+// A stage is where an anchored stream is when a test gets it.
+type stage string
+
+const (
+	fresh  stage = "fresh"  // on TCP, from which it moves if the test is lively enough
+	moved  stage = "moved"  // on its link
+	moving stage = "moving" // down and up again, at random
+)
+
+// onLinks runs f on each network, with the second process as the dialer and then
+// as the listener, and on an anchored one at each stage. f calls connect for each
+// link that it needs.
 func onLinks(t *testing.T, f func(t *testing.T, connect func() link)) {
-	testenv.Transports(t, func(t *testing.T, network string) {
-		for _, role := range []string{"dialer", "listener"} {
-			t.Run(role, func(t *testing.T) {
-				f(t, func() link {
-					count, err := os.CreateTemp(t.TempDir(), "count")
-					require.NoError(t, err)
-					t.Cleanup(func() { count.Close() })
-					k := link{network: network, count: count, peer: startAs(t, testenv.Spec{Files: []*os.File{count}})}
-					if role == "dialer" {
-						l := testnet.Listen(t, network)
-						k.peer.do("dial", network, l.Addr())
-						k.Conn = testnet.Accept(t, l)
-					} else {
-						k.Conn = testnet.Dial(t, network, k.peer.do("listen", network, testnet.AnyPort(t, network)))
-						k.peer.do("accept")
-					}
-					return k
+	testenv.AllTransports(t, func(t *testing.T, network string) {
+		for i, role := range []string{"dialer", "listener"} {
+			stages := []stage{""}
+			if testenv.Anchored(network) {
+				stages = testenv.Scale([]stage{fresh, moved, moving}, []stage{moved, moving}[i:i+1])
+			}
+			for _, stage := range stages {
+				t.Run(strings.TrimSpace(role+" "+string(stage)), func(t *testing.T) {
+					f(t, func() link { return newLink(t, network, role, stage) })
 				})
-			})
+			}
 		}
 	})
+}
+
+func newLink(t *testing.T, network, role string, stage stage) link {
+	count, err := os.CreateTemp(t.TempDir(), "count")
+	require.NoError(t, err)
+	t.Cleanup(func() { count.Close() })
+	spec := testenv.Spec{Files: []*os.File{count}}
+	if stage == moving {
+		spec.Env = []string{restless}
+	}
+	k := link{network: network, count: count, peer: startAs(t, spec)}
+	if role == "dialer" {
+		l := testnet.Listen(t, network)
+		k.peer.do("dial", network, l.Addr())
+		k.Conn = testnet.Accept(t, l)
+	} else {
+		k.Conn = testnet.Dial(t, network, k.peer.do("listen", network, testnet.AnyPort(t, network)))
+		k.peer.do("accept")
+	}
+	if stage == moved || stage == moving {
+		k.peer.Send("warm")
+		require.NoError(t, testnet.Do(t, func() error { return warm(k.Conn) }))
+		_, err := k.peer.answer()
+		require.NoError(t, err)
+	}
+	return k
+}
+
+// warm moves a stream up, with a peer that calls echoZeros.
+func warm(c net.Conn) error {
+	for b := []byte{0}; !testnet.Moved(c); time.Sleep(testenv.Scale(50*time.Microsecond, 5*time.Millisecond)) {
+		if _, err := c.Write(b); err != nil {
+			return err
+		}
+		if _, err := c.Read(b); err != nil {
+			return err
+		}
+	}
+	_, err := c.Write([]byte{1})
+	return err
+}
+
+// echoZeros echoes until it has read a byte that is not zero.
+func echoZeros(c net.Conn) error {
+	for b := []byte{0}; ; {
+		if _, err := c.Read(b); err != nil || b[0] != 0 {
+			return err
+		}
+		if _, err := c.Write(b); err != nil {
+			return err
+		}
+	}
 }
 
 // ended reports whether err tells of a peer that is gone.

@@ -23,7 +23,7 @@ import (
 func (k link) end(t *testing.T, in *testnet.Stream, written int64) {
 	t.Helper()
 	err := testnet.Do(t, func() error { return in.Drain(k) })
-	if k.network == "rdma" && errors.Is(err, syscall.ECONNRESET) {
+	if testenv.TransportOf(k.network) == "rdma" && errors.Is(err, syscall.ECONNRESET) {
 		return
 	}
 	require.Equal(t, io.EOF, err)
@@ -59,8 +59,8 @@ func TestExitWithoutClose(t *testing.T) {
 }
 
 func TestDialWriteExitBeforeAccept(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
-		l, p := testnet.Listen(t, network), start(t)
+	testenv.AllTransports(t, func(t *testing.T, network string) {
+		l, p := testnet.Listen(t, network), startOn(t, network)
 		p.do("dial", network, l.Addr())
 		p.Send("send-and-exit", 300_000, true)
 		require.NoError(t, p.Wait())
@@ -154,18 +154,18 @@ func TestKillWithChildThatLivesOn(t *testing.T) {
 // it, goes on serving, and keeps nothing of theirs.
 func TestKillDialerInHandshake(t *testing.T) {
 	t.Parallel()
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		t.Parallel()
-		server := start(t)
+		server := startOn(t, network)
 		address := server.serve(network, testnet.AnyPort(t, network))
 		before := server.baseline(network, address)
 		for range rounds(30) {
-			p := start(t)
+			p := startOn(t, network)
 			p.do("churn", network, address)
 			moment()
 			p.Release()
 		}
-		last := start(t)
+		last := startOn(t, network)
 		last.do("visit", network, address)
 		last.Release()
 		server.returnsTo(before)
@@ -175,10 +175,10 @@ func TestKillDialerInHandshake(t *testing.T) {
 // The listener dies at every stage of the handshake and starts again on its
 // port. Dials meanwhile fail in TCP's ways, and then reach the new one.
 func TestKillAndRestartListener(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
+	testenv.AllTransports(t, func(t *testing.T, network string) {
 		address := testnet.OwnPort(t, network)
 		for range rounds(20) {
-			server := start(t)
+			server := startOn(t, network)
 			address = server.serve(network, address)
 			_, err := visit(network, address)
 			require.NoError(t, err, "the first dial after a restart")
@@ -202,8 +202,8 @@ func TestKillAndRestartListener(t *testing.T) {
 }
 
 func TestKillListenerResetsTheUnaccepted(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
-		server := start(t)
+	testenv.AllTransports(t, func(t *testing.T, network string) {
+		server := startOn(t, network)
 		c := testnet.Dial(t, network, server.do("listen", network, testnet.AnyPort(t, network)))
 		require.NoError(t, new(testnet.Stream).Send(c, 10, 10))
 		server.Kill()

@@ -138,8 +138,12 @@ func TestRestrictedProcess(t *testing.T) {
 				server, client := start(t), start(t)
 				restricted := map[string]remote{"dialer": client, "listener": server}[side]
 				restricted.do(c.command...)
-				address := server.serve(testnet.Auto, "127.0.0.1:0")
-				path := client.do("visit", testnet.Auto, address)
+				address := server.do("listen", testnet.Auto, "127.0.0.1:0")
+				client.do("dial", testnet.Auto, address)
+				server.do("accept")
+				server.do("echo")
+				server.do("serve")
+				path := client.do("decide")
 				t.Log(side, path)
 				if path == "shm" {
 					continue
@@ -149,13 +153,16 @@ func TestRestrictedProcess(t *testing.T) {
 				_, err := client.try("visit", "shm", address)
 				if side == "listener" {
 					// A listener that cannot even be called tells only its own program.
+					path += server.do("path")
 					if _, own := server.try("listen", "shm", "127.0.0.1:0"); own != nil {
-						path, err = own.Error(), own
+						err = own
 					}
 				}
 				require.Regexp(t, c.cause, path)
-				require.Error(t, err)
-				require.Regexp(t, c.cause, err.Error())
+				if side == "dialer" || c.cause != "netlink" { // only an anchored listener asks the kernel
+					require.Error(t, err)
+					require.Regexp(t, c.cause, err.Error())
+				}
 				if c.command[0] != "deny" {
 					restricted.do("relieve")
 					client.reaches(testnet.Auto, address, "shm")
@@ -178,11 +185,10 @@ func TestFullBacklog(t *testing.T) {
 		_, err = testnet.DialTo(network, address)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED)
 		require.ErrorContains(t, err, "backlog")
-		overflow := testnet.Dial(t, testnet.Auto, address)
-		require.Equal(t, sdpnet.TCP, sdpnet.TransportOf(overflow))
+		anchored := testnet.Dial(t, "anchored-"+network, address) // it waits in the kernel's queue
 
 		go testnet.ServeEcho(l)
-		require.NoError(t, testnet.Do(t, func() error { return testnet.RoundTrip(overflow, 1, 10) }))
+		require.NoError(t, testnet.Do(t, func() error { return testnet.EchoUntilMoved(anchored) }))
 		testenv.Eventually(t, func() error { _, err := visit(network, address); return err })
 	})
 }

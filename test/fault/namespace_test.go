@@ -59,7 +59,8 @@ func TestUserNamespaces(t *testing.T) {
 		server, client testenv.Spec
 		want           string
 	}{
-		{"listener inside", inside(stranger), testenv.Spec{}, "shm"},
+		{"dialer's user unmapped for the listener", inside(stranger), testenv.Spec{}, "tcp because "},
+		{"listener inside, with the dialer's user", inside(stranger), testenv.Spec{UID: stranger}, "shm"},
 		{"one user in two namespaces", inside(stranger), inside(stranger), "shm"},
 		{"listener's user unmapped for the dialer", testenv.Spec{}, inside(stranger), "tcp because "},
 	} {
@@ -103,7 +104,7 @@ func TestThreadInAnotherNetworkNamespace(t *testing.T) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		if err := loopbackUp(); err != nil {
+		if err := testenv.LoopbackUp(); err != nil {
 			return err
 		}
 		if path, err := visit(testnet.Auto, address); !errors.Is(err, syscall.ECONNREFUSED) {

@@ -13,11 +13,13 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/bench"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
@@ -26,11 +28,14 @@ import (
 type peer struct {
 	listener net.Listener
 	accepted atomic.Int64
+	serving  sync.WaitGroup // the calls of serve, and their connections
+	load     *load
 	conn     net.Conn
 	out, in  testnet.Stream
 	idle     []net.Conn
 	hoard    []int
 	squatter *squatter
+	relay    *relay
 	soak     *soakClient
 }
 
@@ -102,6 +107,31 @@ func visit(network, address string) (string, error) {
 	return path(c), testnet.RoundTrip(c, 1, 100)
 }
 
+// stay makes one connection to an echo server, and uses it until it has moved up.
+func stay(network, address string) (string, error) {
+	c, err := dial(network, address)
+	if err != nil {
+		return "", err
+	}
+	defer c.Close()
+	if err := testnet.EchoUntilMoved(c); err != nil {
+		return "", err
+	}
+	return path(c), testnet.RoundTrip(c, 1, 100_000)
+}
+
+// decide uses a connection to an echo server until its stream has moved up, or has
+// found that it cannot, and returns its path.
+func decide(c net.Conn) (string, error) {
+	for i := 0; !testnet.Moved(c) && sdpnet.TransportOf(c) != sdpnet.TCP; i++ {
+		if err := testnet.RoundTrip(c, 1, 100); err != nil {
+			return "", err
+		}
+		time.Sleep(time.Duration(i/20) * time.Millisecond)
+	}
+	return path(c), testnet.RoundTrip(c, 1, 100)
+}
+
 func (p *peer) obey(command string, args []string) (answer any, err error) {
 	switch command {
 	case "listen":
@@ -115,8 +145,18 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 			p.listener, err = sdpnet.Upgrade(l.(*net.TCPListener))
 		}
 		return "", err
+	case "inherit-plain":
+		p.listener, err = net.FileListener(os.NewFile(3, "listener"))
+	case "share-port":
+		if p.listener, err = sharePort(args[0]); err != nil {
+			return nil, err
+		}
+		return p.listener.Addr(), nil
 	case "serve":
-		go p.serve(p.listener)
+		l := p.listener
+		p.serving.Go(func() { p.serve(l) })
+	case "retire": // as a server does that has a successor
+		err = p.retire()
 	case "accepted":
 		return p.accepted.Load(), nil
 	case "accept":
@@ -125,6 +165,26 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		p.conn, err = dial(args[0], args[1])
 	case "visit":
 		return visit(args[0], args[1])
+	case "stay": // a visit that lasts until the stream has moved up
+		return stay(args[0], args[1])
+	case "path":
+		return path(p.conn), nil
+	case "decide":
+		return decide(p.conn)
+	case "type":
+		return fmt.Sprintf("%T", p.conn), nil
+	case "local":
+		return p.conn.LocalAddr(), nil
+	case "move-up":
+		err = testnet.EchoUntilMoved(p.conn)
+	case "round-trip":
+		err = testnet.RoundTrip(p.conn, 1, number(args[0]))
+	case "load":
+		p.load = startLoad(args[0])
+	case "requests":
+		return p.load.count(), nil
+	case "unload":
+		err = p.load.finish()
 	case "churn": // visits in the background until killed
 		go func() {
 			for {
@@ -137,10 +197,18 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		go p.flood(os.NewFile(3, "count"))
 	case "echo":
 		go testnet.Echo(p.conn)
+	case "warm":
+		err = echoZeros(p.conn)
 	case "drain":
 		if err = p.in.Drain(p.conn); errors.Is(err, io.EOF) {
 			return p.in.Offset, nil
 		}
+	case "receive":
+		err = p.in.Receive(p.conn, number(args[0]), 10_000)
+	case "sending":
+		return sdpnet.InfoOf(p.conn).Sending, nil
+	case "copy":
+		return io.Copy(&p.in, p.conn)
 	case "close":
 		err = p.conn.Close()
 	case "close-listener":
@@ -167,6 +235,10 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = p.hold(args[0], args[1], number(args[2]))
 	case "carry":
 		err = p.carry(number(args[0]))
+	case "moved": // the count of held connections that have
+		return p.moved(), nil
+	case "ports": // the lowest and highest of the held connections
+		return p.ports(), nil
 	case "drop":
 		for _, c := range p.idle {
 			err = errors.Join(err, c.Close())
@@ -180,6 +252,10 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		return cpuTime()
 	case "exhaust":
 		err = p.exhaust(number(args[0]))
+	case "limit":
+		err = limit(args[0], uint64(number(args[1])))
+	case "map":
+		_, err = syscall.Mmap(-1, 0, number(args[0]), syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON)
 	case "limit-files":
 		err = limitFileSize(0)
 	case "relieve":
@@ -188,16 +264,41 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = deny(args[0])
 	case "isolate":
 		err = isolate(args[0], args[1:])
+	case "mount-proc":
+		err = errors.Join(os.Mkdir("/proc", 0o755), syscall.Mount("proc", "/proc", "proc", 0, ""))
 	case "loopback":
-		err = loopbackUp()
+		err = testenv.LoopbackUp()
 	case "setuid":
 		err = errors.Join(syscall.Setgroups(nil), syscall.Setgid(number(args[0])), syscall.Setuid(number(args[0])))
 	case "squat":
 		p.squatter, err = squat(args[0], args[1])
+	case "hold-name":
+		var c net.PacketConn
+		if c, err = net.ListenPacket("unixgram", args[0]); err == nil {
+			p.idle = append(p.idle, c.(net.Conn))
+		}
+	case "offer":
+		p.squatter, err = offerToAll(args[0])
+	case "knock":
+		return knock(args[0])
+	case "callers":
+		return p.squatter.callers.Load(), nil
 	case "loot":
 		return p.squatter.loot.Load(), nil
+	case "displace":
+		p.relay, err = displace(args[0])
+	case "relayed":
+		return p.relay.loot(), nil
+	case "serve-workloads":
+		go new(bench.Server).Serve(p.listener)
+	case "rate":
+		return rate(args[0], args[1])
 	case "soak":
 		p.soak = startSoak(args[0], args[1], args[2], uint64(number(args[3])))
+	case "has-moved-down":
+		if p.soak.movedDown.Load() == 0 {
+			err = errors.New("no stream has moved up and down")
+		}
 	case "finish":
 		return p.soak.finish()
 	default:
@@ -213,7 +314,7 @@ func (p *peer) serve(l net.Listener) {
 		c, err := l.Accept()
 		if err == nil {
 			p.accepted.Add(1)
-			go testnet.Echo(c)
+			p.serving.Go(func() { testnet.Echo(c) })
 		} else if errors.Is(err, net.ErrClosed) {
 			return
 		} else if e, ok := err.(interface{ Temporary() bool }); ok && e.Temporary() {

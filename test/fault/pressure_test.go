@@ -53,6 +53,28 @@ func limitFileSize(bytes uint64) error {
 	return unix.Setrlimit(unix.RLIMIT_FSIZE, &limit)
 }
 
+// limit sets one of this process's limits. Those on memory count from what it
+// has already.
+func limit(what string, n uint64) error {
+	rule := map[string]struct {
+		resource int
+		used     string
+	}{
+		"address-space": {unix.RLIMIT_AS, "VmSize"},
+		"data":          {unix.RLIMIT_DATA, "VmData"},
+		"descriptors":   {unix.RLIMIT_NOFILE, ""},
+		"locked-memory": {unix.RLIMIT_MEMLOCK, ""},
+	}[what]
+	if rule.used != "" {
+		status, err := os.ReadFile("/proc/self/status")
+		if err != nil {
+			return err
+		}
+		n += uint64(statusField(status, rule.used)) << 10
+	}
+	return syscall.Setrlimit(rule.resource, &syscall.Rlimit{Cur: n, Max: n})
+}
+
 // relieve undoes exhaust and limitFileSize.
 func (p *peer) relieve() error {
 	for _, fd := range p.hoard {
@@ -117,19 +139,4 @@ func isolate(root string, volume []string) error {
 		}
 	}
 	return errors.Join(unix.Chroot(root), unix.Chdir("/"))
-}
-
-// loopbackUp readies the calling thread's new network namespace.
-func loopbackUp() error {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
 }

@@ -32,9 +32,7 @@ func gather(t testing.TB, network string, size int) crowd {
 	c := crowd{server: start(t), client: start(t), size: size}
 	address := c.server.serve(network, testnet.AnyPort(t, network))
 	c.empty = [2]usage{c.server.baseline(network, address), c.client.baseline(network, address)}
-	for left := size; left > 0; left -= 1000 {
-		c.client.do("hold", network, address, min(left, 1000))
-	}
+	c.client.hold(network, address, size)
 	return c
 }
 
@@ -85,13 +83,13 @@ func TestIdleMemoryAfterBulk(t *testing.T) {
 
 func TestDialsAndClosesLeakNothing(t *testing.T) {
 	t.Parallel()
-	testenv.FastTransports(t, func(t *testing.T, network string) {
+	onFastNetworks(t, func(t *testing.T, network string) {
 		dials, batch := 100_000, 5000
-		if network == "rdma" && !testenv.Long() || testenv.Race {
+		if network != "shm" && !testenv.Long() || testenv.Race {
 			dials = testenv.Scale(10_000, 100)
 		}
 		batch = testenv.Scale(batch, 100)
-		server, client := start(t), start(t)
+		server, client := startOn(t, network), startOn(t, network)
 		address := server.serve(network, testnet.AnyPort(t, network))
 		before := [2]usage{server.baseline(network, address), client.baseline(network, address)}
 		for range dials / batch {
@@ -104,14 +102,14 @@ func TestDialsAndClosesLeakNothing(t *testing.T) {
 
 func TestListenersLeakNothing(t *testing.T) {
 	t.Parallel()
-	testenv.FastTransports(t, func(t *testing.T, network string) {
-		p := start(t)
+	onFastNetworks(t, func(t *testing.T, network string) {
+		p := startOn(t, network)
 		address := p.serve(network, testnet.AnyPort(t, network))
 		before := p.baseline(network, address)
 		for range testenv.Scale(200, 10) {
 			p.do("close-listener")
 			address = p.serve(network, testnet.AnyPort(t, network))
-			p.do("visit", network, address)
+			p.do("stay", network, address)
 		}
 		p.returnsTo(before)
 	})

@@ -36,11 +36,18 @@ func TestSoak(t *testing.T) {
 		require.NoError(t, err)
 	}
 	t.Parallel()
-	testenv.FastTransports(t, func(t *testing.T, network string) {
+	onFastNetworks(t, func(t *testing.T, network string) {
 		seed, _ := testenv.Seed(t)
 		random := rand.New(rand.NewPCG(seed, 0))
 		anyPort := testnet.OwnPort(t, network)
-		server, client, doomedServer, doomedClient := start(t), start(t), start(t), start(t)
+		env := []string{restless}
+		if !testenv.Anchored(network) {
+			env = nil
+		}
+		start := func(t *testing.T) remote { return startAs(t, testenv.Spec{Env: env}) }
+		server, client := start(t), start(t)
+		env = append(env, defaultTimeout) // also on an emulated machine
+		doomedServer, doomedClient := start(t), start(t)
 		safe, doomed := server.serve(testnet.Auto, anyPort), doomedServer.serve(testnet.Auto, anyPort)
 		before := [2]usage{server.baseline(network, safe), client.baseline(network, safe)}
 		for _, c := range []remote{client, doomedClient} {
@@ -70,6 +77,9 @@ func TestSoak(t *testing.T) {
 			}
 		}
 		doomedClient.do("finish")
+		if testenv.Anchored(network) {
+			testenv.Eventually(t, func() error { _, err := client.try("has-moved-down"); return err })
+		}
 		t.Logf("%v, %d kills, %d stops; the client that was left alone saw %s", duration, kills, stops, client.do("finish"))
 		server.returnsTo(before[0])
 		client.returnsTo(before[1])
@@ -82,6 +92,7 @@ type soakClient struct {
 	stop                  context.CancelFunc
 	workers               []*testnet.Call
 	completed, cut, bytes atomic.Int64
+	movedDown             atomic.Int64 // sessions that have left a link which had carried bytes
 }
 
 func startSoak(network, safe, doomed string, seed uint64) *soakClient {
@@ -122,7 +133,8 @@ func (s *soakClient) finish() (string, error) {
 	if s.completed.Load() == 0 {
 		return "", errors.New("no session was completed")
 	}
-	return fmt.Sprintf("%d sessions completed, %d cut short, %d MiB checked", s.completed.Load(), s.cut.Load(), s.bytes.Load()>>20), nil
+	return fmt.Sprintf("%d sessions completed, %d cut short, %d moved down, %d MiB checked",
+		s.completed.Load(), s.cut.Load(), s.movedDown.Load(), s.bytes.Load()>>20), nil
 }
 
 // session is one connection's life.
@@ -132,6 +144,11 @@ func (s *soakClient) session(random *rand.Rand, network, address string) error {
 		return err
 	}
 	defer c.Close()
+	defer func() {
+		if testnet.Moved(c) && slices.ContainsFunc(sdpnet.InfoOf(c).Moves, func(m sdpnet.Move) bool { return m.To == sdpnet.TCP }) {
+			s.movedDown.Add(1)
+		}
+	}()
 	if err := c.SetDeadline(time.Now().Add(testenv.Patience())); err != nil {
 		return err
 	}

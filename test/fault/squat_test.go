@@ -19,7 +19,7 @@ import (
 )
 
 // A squatter holds a rendezvous name, and counts the bytes sent to it.
-type squatter struct{ loot atomic.Int64 }
+type squatter struct{ loot, callers atomic.Int64 }
 
 func squat(network, name string) (*squatter, error) {
 	l, err := net.Listen(network, name)
@@ -95,8 +95,8 @@ func TestSquatterOnRendezvousGetsNothing(t *testing.T) {
 
 			path := dialer.do("visit", testnet.Auto, l.Addr())
 			require.Contains(t, path, "tcp because ")
-			_, err := dialer.try("visit", "shm", l.Addr())
-			require.Error(t, err)
+			_, refusal := dialer.try("visit", "shm", l.Addr())
+			require.Error(t, refusal)
 
 			// Once the squatter has hung up on this byte, it has counted all before it.
 			marker, err := net.Dial(network, name)
@@ -107,7 +107,7 @@ func TestSquatterOnRendezvousGetsNothing(t *testing.T) {
 				require.Positive(t, loot)
 			} else {
 				require.Zero(t, loot)
-				require.Regexp(t, "user|uid", path)
+				require.Regexp(t, "user|uid", refusal)
 			}
 		})
 	}
@@ -124,19 +124,12 @@ func TestListenerOutlastsSquatter(t *testing.T) {
 	require.NoError(t, err)
 	defer l.Close()
 	go testnet.ServeEcho(l)
-	require.Contains(t, dialer.do("visit", testnet.Auto, l.Addr()), "tcp because ")
+	dialer.reaches(testnet.Auto, l.Addr().String(), "shm") // which does not need that name
+	_, err = dialer.try("visit", "shm", l.Addr())
+	require.Error(t, err)
 	require.Equal(t, "0", squatter.do("loot"))
 	squatter.Kill()
-	dialer.reaches(testnet.Auto, l.Addr().String(), "shm")
-}
-
-// This listener speaks the protocol and has the socket, but cannot prove it.
-func TestSocketInheritedFromAnotherUserUsesTCP(t *testing.T) {
-	l := testnet.Listen(t, "tcp")
-	heir := startAs(t, testenv.Spec{UID: stranger, Files: inheritable(t, l)})
-	heir.do("inherit")
-	heir.do("serve")
-	require.Contains(t, start(t).do("visit", testnet.Auto, l.Addr()), "tcp because ")
+	dialer.recovers("shm", l.Addr().String())
 }
 
 func TestSharedMemoryBetweenUsers(t *testing.T) {

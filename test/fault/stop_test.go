@@ -67,10 +67,10 @@ func TestFastOnlyDialToStoppedListenerKeepsItsDeadline(t *testing.T) {
 }
 
 func TestStoppedDialerDelaysNoOther(t *testing.T) {
-	testenv.Transports(t, func(t *testing.T, network string) {
-		address := start(t).serve(network, testnet.AnyPort(t, network))
+	testenv.AllTransports(t, func(t *testing.T, network string) {
+		address := startOn(t, network).serve(network, testnet.AnyPort(t, network))
 		for range rounds(10) {
-			p := start(t)
+			p := startOn(t, network)
 			p.do("churn", network, address)
 			for range 3 {
 				moment()
@@ -127,8 +127,8 @@ func TestStopAndContinueInTransfer(t *testing.T) {
 // The writer is gone altogether before the stopped reader runs again.
 func TestStoppedReaderOutlivesWriter(t *testing.T) {
 	t.Parallel()
-	testenv.Transports(t, func(t *testing.T, network string) {
-		reader, writer := start(t), start(t)
+	testenv.AllTransports(t, func(t *testing.T, network string) {
+		reader, writer := startOn(t, network), startOn(t, network)
 		writer.do("dial", network, reader.do("listen", network, testnet.AnyPort(t, network)))
 		reader.do("accept")
 		reader.Stop()

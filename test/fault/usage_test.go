@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -48,13 +49,7 @@ func measure() (string, error) {
 	if err := errors.Join(err1, err2, err3); err != nil {
 		return "", err
 	}
-	kib := func(field string) (n int64) {
-		_, rest, _ := strings.Cut(string(status), "\n"+field+":")
-		if _, err := fmt.Sscan(rest, &n); err != nil {
-			panic(fmt.Sprint(field, ": ", err))
-		}
-		return n
-	}
+	kib := func(field string) int64 { return statusField(status, field) }
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
 	stats := sdpnet.ReadStats()
@@ -86,12 +81,25 @@ func measure() (string, error) {
 	return string(text), err
 }
 
+// statusField returns a number from the text of /proc/self/status.
+func statusField(status []byte, field string) (n int64) {
+	_, rest, _ := strings.Cut(string(status), "\n"+field+":")
+	if _, err := fmt.Sscan(rest, &n); err != nil {
+		panic(fmt.Sprint(field, ": ", err))
+	}
+	return n
+}
+
 // resident counts the bytes behind a mapping that are in memory, also those
 // that are not in this process's page tables.
 func resident(from, to uintptr) (bytes int64) {
 	pages := make([]byte, int(to-from)/os.Getpagesize())
-	// It fails, and counts nothing, if the mapping has gone meanwhile.
-	_, _, _ = unix.Syscall(unix.SYS_MINCORE, from, to-from, uintptr(unsafe.Pointer(&pages[0])))
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, from, to-from, uintptr(unsafe.Pointer(&pages[0])))
+	if errno == unix.ENOMEM { // the mapping has gone meanwhile
+		return 0
+	} else if errno != 0 {
+		panic(fmt.Sprint("mincore: ", errno))
+	}
 	for _, p := range pages {
 		bytes += int64(p&1) * int64(os.Getpagesize())
 	}
@@ -116,8 +124,8 @@ func (r remote) usage() (u usage) {
 // connection, since a process keeps its device and first arena.
 func (r remote) baseline(network, address string) usage {
 	r.t.Helper()
-	if network == "rdma" {
-		r.do("visit", network, address)
+	if testenv.TransportOf(network) == "rdma" {
+		r.do("stay", network, address)
 		testenv.Eventually(r.t, func() error {
 			if n := r.usage().Conns; n != 0 {
 				return fmt.Errorf("%d connections are open", n)
@@ -170,6 +178,24 @@ func (p *peer) carry(n int) error {
 		}
 	}
 	return nil
+}
+
+func (p *peer) moved() (n int) {
+	for _, c := range p.idle {
+		if testnet.Moved(c) {
+			n++
+		}
+	}
+	return n
+}
+
+func (p *peer) ports() string {
+	low, high := 1<<16, 0
+	for _, c := range p.idle {
+		port := c.LocalAddr().(*net.TCPAddr).Port
+		low, high = min(low, port), max(high, port)
+	}
+	return fmt.Sprint(low, high)
 }
 
 // visits makes n connections, four at a time, and ends them in every way.

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -35,6 +37,9 @@ func (e end) onTCP() bool { return strings.HasPrefix(e.network, "tcp") }
 
 // expected returns the transport between two ends that share the one named fast.
 func expected(client, server end, fast string) string {
+	if client.version == current && client.onTCP() && server.onTCP() {
+		return "tcp" // a released listener cannot move a stream, and a direct dial would pass the firewall
+	}
 	return fast
 }
 
@@ -69,6 +74,27 @@ func TestBetweenUsers(t *testing.T) {
 		client.uid, server.uid = 54321, 54322
 		exchange(t, client, server.with("SDPNET_DIRECT_FROM_ANY_USER=1"), "127.0.0.1:0", expected(client, server, "shm"))
 	})
+}
+
+// A direct dial to a "tcp" listener would pass the firewall, and a released dialer
+// cannot show that TCP gets there too.
+func TestReleasedDialerOfAnotherUser(t *testing.T) {
+	server := end{version: current, network: "tcp", uid: 54322}
+	exchange(t, end{version: released, network: "tcp", uid: 54321}, server, "127.0.0.1:0", "tcp")
+	for _, network := range []string{"sdp", "shm"} {
+		dialer, _ := meet(t, end{version: released, network: network, uid: 54321}, server, "127.0.0.1:0")
+		require.EqualError(t, dialer.Wait(t), "exit status 1")
+		require.Contains(t, dialer.said(), "refused")
+	}
+
+	t.Log("root and the listener's own user need no option, nor does a listener that serves no TCP")
+	for _, network := range []string{"tcp", "shm"} {
+		for _, uid := range []uint32{0, server.uid} {
+			exchange(t, end{version: released, network: network, uid: uid}, server, "127.0.0.1:0", "shm")
+		}
+		direct := end{version: current, network: "shm", uid: server.uid}
+		exchange(t, end{version: released, network: network, uid: 54321}, direct, "127.0.0.1:0", "shm")
+	}
 }
 
 func TestRDMA(t *testing.T) {
