@@ -83,7 +83,7 @@ func (s *Stream) Close() error {
 	s.countEnd()
 	p, l := &s.pairing, s.leg
 	p.stop()
-	if l == nil && !s.config.Greeted && s.history.links == 0 && s.in.held.Load() == 0 {
+	if s.detached.Load() || l == nil && !s.config.Greeted && s.history.links == 0 && s.in.held.Load() == 0 {
 		s.mu.Unlock()
 		return bare(s.anchor.Close())
 	}

@@ -226,8 +226,11 @@ func (s *Stream) Detach() error {
 	for pause, first := firstKnock, true; ; pause, first = min(2*pause, lastRiskyTick), false {
 		done, err := s.leaveForGood(first)
 		switch {
-		case done || err != nil:
+		case err != nil:
 			return err
+		case done:
+			s.detached.Store(true)
+			return nil
 		case time.Since(start) > detachWait:
 			return errPeerStays
 		}

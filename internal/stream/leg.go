@@ -252,7 +252,8 @@ func (s *Stream) release(l *leg) {
 	s.invited.Store(false)
 	l.watch.stop(s.raw)
 	s.history.retire(l)
-	go l.conn.Close() //nolint:errcheck // nothing depends on it
+	_ = l.conn.SetDeadline(time.Time{}) // a call that still comes here must go on to the anchor's
+	go l.conn.Close()                   //nolint:errcheck // nothing depends on it
 }
 
 // onAnchorEvent is called when something has happened to the anchor that no call

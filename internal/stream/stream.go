@@ -62,6 +62,7 @@ type Stream struct {
 	guarded  atomic.Bool         // what the anchor gives may not be the stream's next bytes
 	invited  atomic.Bool         // the next Write should move up
 	exposed  atomic.Bool         // the program has had the descriptor, so only the kernel knows the offsets
+	detached atomic.Bool         // the anchor alone is the stream, and others may have it too
 	closed   atomic.Bool         // set under mu
 
 	mu                  sync.Mutex
