@@ -171,6 +171,7 @@ func welcome(ctx context.Context, file *os.File, user uint32, binding []byte) er
 		return err
 	}
 	trunk.OnEnd(releaseTrunk)
+	time.AfterFunc(waitFor, a.retireIfIdle) // its dialer may never open a link
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.trunk = trunk

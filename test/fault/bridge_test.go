@@ -291,7 +291,7 @@ func TestContainersThatDoNotBothShare(t *testing.T) {
 	t.Log("a directory that the dialer cannot write")
 	server.do("serve")
 	require.NoError(t, os.Chmod(n.directory, 0o755))
-	require.Contains(t, here.start(stranger).staysOnTCP(testnet.Auto, address), "permission denied")
+	require.Contains(t, here.start(stranger, eager).staysOnTCP(testnet.Auto, address), "permission denied")
 }
 
 func TestKilledContainersDoNotFillTheDirectory(t *testing.T) {
