@@ -229,7 +229,6 @@ func (l *listener) File() (*os.File, error) {
 	if l.announcer == nil {
 		return f, nil
 	}
-	l.announcer.Share()
 	if l.cfg.Fallback && l.queue.Share() {
 		l.announcer.Suspend()
 		if l.suspended.Store(true); !l.queue.Share() {

@@ -106,11 +106,7 @@ func (lc *ListenConfig) Upgrade(l *net.TCPListener) (net.Listener, error) {
 	if err := l.SetDeadline(time.Time{}); err != nil {
 		return nil, err
 	}
-	upgraded, err := lc.upgrade(l, "tcp", cfg)
-	if ours, ok := upgraded.(*listener); ok {
-		ours.announcer.Share()
-	}
-	return upgraded, err
+	return lc.upgrade(l, "tcp", cfg)
 }
 
 func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, cfg *setup.Config) (net.Listener, error) {

@@ -29,7 +29,6 @@ type Announcer struct {
 	bound  host.Bound
 	ns     host.Namespace
 	direct func(*Announcer, setup.Transport) (io.Closer, error)
-	hosts  knownHosts
 
 	// misses is why a connection that bears no mark is plain.
 	misses atomic.Pointer[setup.Misses]
@@ -52,7 +51,6 @@ func Announce(socket syscall.RawConn, cfg *setup.Config, direct func(*Announcer,
 		return nil, &setup.Unavailable{Cause: "the listening socket cannot be examined", Err: err}
 	}
 	a := &Announcer{cfg: cfg, socket: socket, bound: bound, ns: host.NamespaceOf(socket), direct: direct}
-	a.hosts.shared = bound.Shared
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.start(firstRetry)
@@ -149,9 +147,6 @@ func (a *Announcer) whyNot(t setup.Transport) error {
 	return a.why[t]
 }
 
-// Share says that other processes may accept from the socket too.
-func (a *Announcer) Share() { a.hosts.share(a) }
-
 // Suspend gives up the names and the port until Resume, for another process that
 // has the socket to take.
 func (a *Announcer) Suspend() {
@@ -177,7 +172,7 @@ func (a *Announcer) Close() {
 	defer a.mu.Unlock()
 	a.closed = true
 	a.stop()
-	a.hosts.close()
+	listeners.forget(a.bound.Addr) // this process may have dialed it
 }
 
 func (a *Announcer) stop() {

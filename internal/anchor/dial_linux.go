@@ -17,6 +17,6 @@ func (p *Plan) prepare(ctx context.Context, t setup.Transport, socket syscall.Ra
 // Failed says that the socket could not be connected.
 func (p *Plan) Failed() {
 	if p.transport == setup.RDMA {
-		listeners.forget(p.remote) // what listens there next may not know this host
+		listeners.forget(p.remote) // what listens there next may not be ours
 	}
 }

@@ -26,12 +26,7 @@ import (
 // socket file named after its end of the anchor, and the acceptor knocks.
 //
 // Others may be able to write the directory, so nothing in it shows that a dialer is
-// ours. Its mark is the hop limit of its handshake, which the acceptor's kernel keeps.
-// Hosts start theirs at 64, 128 or 255.
-const (
-	markedHops = 191
-	maxRouters = 31 // on the way, each of which takes one off
-)
+// ours. Its mark is a [hopMark].
 
 var (
 	errNotYetShared = &setup.Unavailable{
@@ -45,7 +40,6 @@ var (
 		Cause:  "the server has no rendezvous directory",
 		Remedy: "if it uses sdpnet on this host, set SDPNET_RENDEZVOUS for it too",
 	}
-	errOwnHopLimit = &setup.Unavailable{Cause: "the socket has a hop limit of its own, which the rendezvous directory would need to change"}
 )
 
 // tryDirectory is for a listener that is not in this network namespace.
@@ -71,16 +65,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 	case time.Now().Before(way.peer.recall().plainUntil):
 		return errPlainBehindAddress
 	}
-	level, option := unix.IPPROTO_IP, unix.IP_TTL
-	if to.Is6() {
-		level, option = unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS
-	}
-	err := host.Control(socket, func(fd int) error {
-		if hops, err := unix.GetsockoptInt(fd, level, option); err != nil || hops != 64 && hops != 128 {
-			return errOwnHopLimit
-		}
-		return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, level, option, markedHops))
-	})
+	err := markDirectory.set(socket, to)
 	if err == nil {
 		p.start = func(a stream.Anchor) (*stream.Stream, error) {
 			return way.start(a, true, &directoryDialer{way, host.AddrPort(a.LocalAddr())}), nil
@@ -91,20 +76,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 
 // acceptedDirectory returns the stream of a connection that bears the mark, or nil.
 func (a *Announcer) acceptedDirectory(c stream.Anchor, remote netip.AddrPort) *stream.Stream {
-	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(setup.SHM) {
-		return nil
-	}
-	// On an accepted socket, these hold the hop limit with which the handshake arrived.
-	level, option := unix.IPPROTO_IP, unix.IP_MULTICAST_TTL
-	if remote.Addr().Is6() {
-		level, option = unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS
-	}
-	var hops int
-	err := host.Control(socketOf(c), func(fd int) (err error) {
-		hops, err = unix.GetsockoptInt(fd, level, option)
-		return err
-	})
-	if err != nil || hops > markedHops || hops < markedHops-maxRouters {
+	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(setup.SHM) || !markDirectory.isOn(socketOf(c), remote.Addr()) {
 		return nil
 	}
 	way := directoryWay{a.cfg, neighbor{a.cfg.Rendezvous, netip.AddrPortFrom(remote.Addr(), 0)}}

@@ -8,8 +8,8 @@
 //
 //	                the listener's sign          the dialer's mark
 //	shared memory   an abstract socket name      a socket option (host.MarkAnchor)
-//	RDMA            its answer on the RDMA port  the MSS in its SYN (markedMSS)
-//	a directory     none                         its handshake's hop limit (markedHops)
+//	RDMA            its answer on the RDMA port  its handshake's hop limit (hopMark)
+//	a directory     none                         another such hop limit
 //
 // Anyone can put up a listener's sign, and all that it brings about is a mark. Only
 // the holder of a socket can mark it. Who is at the other end of a link is proven

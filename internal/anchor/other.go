@@ -39,7 +39,6 @@ func Announce(syscall.RawConn, *setup.Config, func(*Announcer, setup.Transport) 
 func (*Announcer) Bound() host.Bound                                      { return host.Bound{} }
 func (*Announcer) Accepted(stream.Anchor) (*stream.Stream, *setup.Misses) { return nil, nil }
 func (*Announcer) Serving() (setup.TransportSet, *setup.Misses)           { return 0, nil }
-func (*Announcer) Share()                                                 {}
 func (*Announcer) Suspend()                                               {}
 func (*Announcer) Resume()                                                {}
 func (*Announcer) Close()                                                 {}

@@ -19,23 +19,18 @@ import (
 
 // A dialer asks a listener on another host whether it is ours by an RDMA connection
 // request that holds question. One that takes anchored connections rejects it with
-// answer, and from then on knows the dialer's host. Others of ours reject it as
-// malformed, with refusal.
+// answer. Others of ours reject it as malformed, with refusal.
 const (
 	question = "sdpq\x02"
 	answer   = "sdpa"
 	refusal  = "sdpn"
 )
 
-// markedMSS is the MSS of a dialer that has had the answer. No common link has it,
-// and it fits the smallest MTU of IPv6.
-const markedMSS = 1217
-
 const (
 	// An answer is renewed in the background once it is renewAfter old. After
 	// believeFor, the listener is as good as new.
-	renewAfter = time.Second
-	believeFor = 10 * time.Second
+	renewAfter = 5 * time.Second
+	believeFor = time.Minute
 )
 
 var (
@@ -70,7 +65,7 @@ func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
 	} else if err != nil {
 		return err
 	}
-	if err := setMarkedMSS(socket); err != nil {
+	if err := markRDMA.set(socket, to); err != nil {
 		return err
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {
@@ -78,23 +73,6 @@ func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
 		return stream.New(a, stream.Config{Settings: p.cfg, Dialed: true, Greeted: true, Way: way}), nil
 	}
 	return nil
-}
-
-func setMarkedMSS(socket syscall.RawConn) error {
-	if err := host.Control(socket, func(fd int) error {
-		return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, markedMSS)
-	}); err != nil {
-		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
-	}
-	return nil
-}
-
-// hasMarkedMSS is for a connection that has just been accepted.
-func hasMarkedMSS(socket syscall.RawConn) bool {
-	const timestamps = 12 // which the kernel takes off
-	var mss int
-	_ = socket.Control(func(fd uintptr) { mss, _ = unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG) })
-	return mss == markedMSS || mss == markedMSS-timestamps
 }
 
 // listeners is what this process knows of listeners on other hosts.
@@ -113,8 +91,8 @@ type asking struct {
 	err  error
 }
 
-// confirm returns nil if the listener at remote is ours, and knows this host. It
-// waits only if that is not known either way.
+// confirm returns nil if the listener at remote is ours. It waits only if that is
+// not known either way.
 func (t *listenerTable) confirm(ctx context.Context, source netip.Addr, remote netip.AddrPort, patience time.Duration) error {
 	now := time.Now()
 	t.mu.Lock()
