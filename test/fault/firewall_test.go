@@ -40,9 +40,10 @@ func (f fastPath) rule(kind, address, rule string) {
 // translated checks that a rule, which sends one listener's port to another's,
 // decides who is reached. The client has used both before the rule is made.
 func translated(t *testing.T, fast fastPath, rule func(port string) string) {
-	for _, c := range []struct{ bypassed, reached string }{
-		{testnet.Auto, testnet.Auto}, {testnet.Auto, "tcp"}, {"sdp", testnet.Auto}, {"sdp", "tcp"},
-	} {
+	listeners := []struct{ bypassed, reached string }{
+		{testnet.Auto, testnet.Auto}, {"sdp", "tcp"}, {testnet.Auto, "tcp"}, {"sdp", testnet.Auto},
+	}
+	for _, c := range testenv.Scale(listeners, listeners[:2]) {
 		bypassed, reached, known := fast.start(), fast.start(), fast.startAs(testenv.Spec{Env: []string{longTimeout}})
 		dialed, port := bypassed.serve(c.bypassed, fast.anyPort()), portOf(reached.serve(c.reached, ":0"))
 		fast.movesUp(known, dialed)

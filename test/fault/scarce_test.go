@@ -58,15 +58,16 @@ func TestServerUnderALimitOutlivesItsClients(t *testing.T) {
 		for i := range clients {
 			clients[i] = fast.startAs(testenv.Spec{Env: []string{eager}})
 		}
-		for _, c := range []struct {
+		limits := []struct {
 			limit string
 			value int
 		}{
+			{"locked-memory", 64 << 10},
 			{"address-space", 1 << 30},
 			{"data", 1 << 30},
 			{"descriptors", len(clients) + 32},
-			{"locked-memory", 64 << 10},
-		} {
+		}
+		for _, c := range testenv.Scale(limits, limits[:1]) { // the few clients of a guest reach no other
 			t.Log("the limit is on", c.limit)
 			// The C library would otherwise reserve 64 MiB for each thread.
 			server := fast.startAs(testenv.Spec{UID: stranger, Env: []string{eager, "MALLOC_ARENA_MAX=1"}})

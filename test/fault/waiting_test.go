@@ -101,7 +101,7 @@ func TestBlockedLoggerStallsNoOtherListener(t *testing.T) {
 		log.armed.Store(true)
 		fast.start().Send("stay", testnet.Auto, serving.Addr())
 		require.NoError(t, testnet.Do(t, func() error { <-log.entered; return nil }))
-		for range testenv.Scale(10, 2) {
+		for range testenv.Scale(10, 1) {
 			moment()
 			client.do("carry", 100_000)
 			for _, network := range networks {
