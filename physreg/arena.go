@@ -1,6 +1,13 @@
 package physreg
 
-import "github.com/sdpnet/sdpnet/internal/verbs"
+import (
+	"fmt"
+	"syscall"
+
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+var errAddressSpace = fmt.Errorf("the limit on address space (ulimit -v) leaves no room: %w", syscall.ENOMEM)
 
 // Arena is zeroed memory outside the Go heap, registered for local access only.
 type Arena struct {
@@ -8,9 +15,12 @@ type Arena struct {
 	reg registration
 }
 
-// NewArena maps and registers size bytes. Past the memlock limit the error
-// wraps ENOMEM.
+// NewArena maps and registers size bytes. Past the memlock limit, or near
+// the limit on address space, the error wraps ENOMEM.
 func (d *Domain) NewArena(size int) (*Arena, error) {
+	if !mayMap(size) {
+		return nil, errAddressSpace
+	}
 	mem, err := mapPages(size)
 	if err != nil {
 		return nil, err

@@ -15,10 +15,10 @@ var totals struct {
 	registrations atomic.Uint64
 }
 
-// Totals returns the bytes that the process has registered now, and the number
-// of registrations that it has ever made.
+// Totals returns the bytes that the process has pinned now, and the number of
+// registrations that it has ever made.
 func Totals() (pinned int64, registrations uint64) {
-	return totals.pinned.Load(), totals.registrations.Load()
+	return totals.pinned.Load() + verbs.QueueBytes.Load(), totals.registrations.Load()
 }
 
 // Domain is a protection domain: keys made in it work on its queue pairs only.
@@ -57,7 +57,7 @@ type registration struct {
 func (d *Domain) register(b []byte, access verbs.Access) (registration, error) {
 	page := uint64(os.Getpagesize())
 	pinned := int64((verbs.Address(b)%page + uint64(len(b)) + page - 1) / page * page)
-	if totals.pinned.Load()+pinned > Limit() {
+	if held, _ := Totals(); held+pinned > Limit() {
 		return registration{}, os.NewSyscallError("ibv_reg_mr", syscall.ENOMEM)
 	}
 	mr, err := d.pd.Register(b, access)

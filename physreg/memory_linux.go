@@ -19,6 +19,12 @@ func Limit() int64 {
 	return int64(limit.Cur)
 }
 
+// heapReserve is the address space that arenas leave to Go, which ends the process
+// if it cannot map more heap or start a thread.
+const heapReserve = 256 << 20
+
+func mayMap(size int) bool { return host.AddressSpaceLeft()-int64(size) >= heapReserve }
+
 func mapPages(size int) ([]byte, error) {
 	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {

@@ -10,3 +10,5 @@ func Limit() int64 { return 0 }
 func mapPages(int) ([]byte, error) { return nil, verbs.ErrNotBuilt }
 
 func unmapPages([]byte) {}
+
+func mayMap(int) bool { return true }

@@ -192,7 +192,7 @@ func (c *Conn) finishClose(reset bool) {
 func (c *Conn) sendLast() {
 	c.sendOpen(false)
 	c.link.Flush()
-	c.grow.promised = 0
+	c.grow.wanted, c.grow.promised = 0, 0
 	for waited := false; ; waited = true {
 		want := c.sendControl()
 		if c.out.pending&(pendingDisConn|pendingAbort|pendingDirect) == 0 || waited && c.writer.expired {

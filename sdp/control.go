@@ -23,7 +23,7 @@ const (
 // sendDue sends the control messages that are due. It is the cheap form of
 // armAndSend, for a caller that has only consumed, received or sent.
 func (c *Conn) sendDue() {
-	if c.out.pending != 0 || c.win.mayNeedUpdate() || c.grow.promised != 0 || c.ending.gone {
+	if c.out.pending != 0 || c.win.mayNeedUpdate() || c.grow.busy() || c.ending.gone {
 		c.sendDueSlow()
 	}
 }
@@ -40,6 +40,9 @@ func (c *Conn) sendControl() link.Want {
 	o := &c.out
 	if c.ending.gone || o.filling {
 		return 0 // whoever is filling will send them
+	}
+	if c.grow.wanted != 0 {
+		c.growBuffers()
 	}
 	if c.grow.promised != 0 && c.link.RecvSize() >= c.grow.promised {
 		o.pending |= pendingGrowAck

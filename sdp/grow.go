@@ -14,6 +14,7 @@ type growth struct {
 	split  int // writes that did not fit a message, less a penalty for refusals
 	asking int // the size that we asked for, until it is acknowledged
 
+	wanted   int // the buffer size that the peer asked for, until the link has answered
 	promised int // the buffer size to acknowledge once the smaller ones are used up
 }
 
@@ -39,11 +40,12 @@ func (c *Conn) receiveGrowth(id mid, size uint32) error {
 	g := &c.grow
 	payload := int(min(size, maxPayload))
 	if id == midChRcvBuf {
-		grower, ok := c.link.(link.Grower)
-		if !ok || !g.allowed || g.promised != 0 {
+		_, ok := c.link.(link.Grower)
+		if !ok || !g.allowed || g.busy() {
 			return violation("count of unexpected ChRcvBuf messages", 1, 0)
 		}
-		g.promised = max(grower.Grow(headerLen+payload), c.link.RecvSize())
+		g.wanted = headerLen + payload
+		c.growBuffers()
 		return nil
 	}
 	if g.asking == 0 || c.out.pending&pendingGrow != 0 {
@@ -56,4 +58,15 @@ func (c *Conn) receiveGrowth(id mid, size uint32) error {
 	g.asking = 0
 	c.out.maxPayload = max(c.out.maxPayload, payload)
 	return nil
+}
+
+// busy reports whether a request of the peer's has yet to be acknowledged.
+func (g *growth) busy() bool { return g.wanted|g.promised != 0 }
+
+// growBuffers passes the peer's request on to the link, until that has an answer.
+func (c *Conn) growBuffers() {
+	g := &c.grow
+	if size := c.link.(link.Grower).Grow(g.wanted); size != 0 {
+		g.wanted, g.promised = 0, max(size, c.link.RecvSize())
+	}
 }

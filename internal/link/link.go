@@ -171,7 +171,8 @@ type ReadTracker interface {
 type Grower interface {
 	// Grow asks for buffers of size bytes, and returns the size that it will
 	// post from now on, which never shrinks. RecvSize reaches that once the
-	// smaller buffers are used up.
+	// smaller buffers are used up. Zero means that the link is still getting
+	// them: it will notify, and the same call must then be made again.
 	Grow(size int) int
 }
 

@@ -197,7 +197,7 @@ func (l *Link) free() {
 	l.cause.CompareAndSwap(nil, &closed)
 	l.life.Lock()
 	l.halt()
-	if l.rx.srq != nil {
+	if l.rx.srq != nil && l.work.scope == 0 { // a bubble's clock would not end the wait
 		l.await(l.lastReceive.Load, lastReceiveWait)
 		l.cq.drain()
 	}
@@ -231,10 +231,12 @@ func (l *Link) dismantle() {
 		l.cq.leave(l)
 		l.ep.DetachQP()
 		_ = l.qp.Destroy() // fails only if the device has gone
+		l.pinned.set(&l.work.dev.Attr, 0)
 	}
 	if l.cq != nil {
 		l.cq.unclaim()
 	}
+	l.rx.growing.Wait()
 	if l.tx.held > 0 {
 		l.mu.Lock()
 		l.tx.free(l.work.pool)

@@ -38,13 +38,16 @@ func NewLink(e *rdmacm.Endpoint, cfg *setup.Config) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	w, err := enterWorkspace(d)
+	if err := e.CheckMTU(); err != nil {
+		return nil, err
+	}
+	w, err := enterWorkspace(home{d, e.Scope()})
 	if err != nil {
 		return nil, err
 	}
 	l := &Link{ep: e, work: w, lossTimeout: e.SetLossTimeout(cfg.LossTimeout)}
 	l.spinLook = l.look
-	l.direct.start(&d.Attr, cfg.ZeroCopy)
+	l.direct.start(w, cfg.ZeroCopy)
 	l.wake = make(chan struct{}, 1)
 	if err := l.build(cfg); err != nil {
 		l.dismantle()
@@ -102,13 +105,13 @@ func (l *Link) createQP(config verbs.QPConfig, limit int) error {
 		limit = defaultInline
 	}
 	config.Inline = max(min(limit, int(l.work.inlineLimit.Load())), 0)
-	info, err := l.ep.CreateQP(config)
+	info, err := calls.createQP(l.ep, config)
 	for _, step := range inlineSteps {
 		if err != nil && step < config.Inline {
 			config.Inline = step
 			// Less inline data also needs less memory, which says nothing of the device.
 			tooMuch := !errors.Is(err, syscall.ENOMEM)
-			if info, err = l.ep.CreateQP(config); err == nil && tooMuch {
+			if info, err = calls.createQP(l.ep, config); err == nil && tooMuch {
 				l.work.inlineLimit.Store(int32(step))
 			}
 		}
@@ -117,16 +120,18 @@ func (l *Link) createQP(config verbs.QPConfig, limit int) error {
 		return err
 	}
 	l.qp, l.qpNum = info.QP, info.Num
-	l.tx.inline = config.Inline
-	l.tx.scratch = make([]byte, chainLength*config.Inline)
+	l.tx.inline = min(config.Inline, info.Inline)
+	l.pinned.set(&l.work.dev.Attr, queuePairBytes(info.Inline))
+	l.tx.scratch = make([]byte, chainLength*l.tx.inline)
 	return nil
 }
 
 // endpointOwner is a Link as its endpoint sees it.
 type endpointOwner Link
 
-func (o *endpointOwner) Fail(cause error) { (*Link)(o).fail(cause) }
-func (o *endpointOwner) Failed() bool     { return o.cause.Load() != nil }
+func (o *endpointOwner) Fail(cause error)  { (*Link)(o).fail(cause) }
+func (o *endpointOwner) Evict(cause error) { (*Link)(o).evict(cause) }
+func (o *endpointOwner) Failed() bool      { return o.cause.Load() != nil }
 
 // Connect sends the request, and returns the private data of the reply.
 func (l *Link) Connect(ctx context.Context, data []byte) ([]byte, error) {

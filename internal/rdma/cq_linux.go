@@ -38,6 +38,8 @@ type completionQueue struct {
 	watcher *rdmacm.Watcher
 	entry   *poller.Entry
 	broken  atomic.Bool
+	users   atomic.Int32 // links that have claimed room
+	attr    *verbs.DeviceAttr
 
 	waking
 
@@ -46,24 +48,23 @@ type completionQueue struct {
 	srq     *sharedQueue // set once room is claimed for all of its buffers
 	size    int
 	limit   int  // on size
-	fixed   bool // a resize has failed
+	fixed   bool // it cannot grow
 	claimed int
+	pinned  queueMemory
 	batch   [pollBatch]verbs.WC
 	count   Counters
 }
 
-// resizeCQ is a variable so that tests can play a device that cannot.
-var resizeCQ = verbs.CQ.Resize
-
 // newCompletionQueue returns a queue with room claimed for one link, and of
 // about the given size if that is more.
 func newCompletionQueue(d *rdmacm.Device, vector, size int, srq *sharedQueue) (*completionQueue, error) {
-	q := &completionQueue{links: map[uint32]*Link{}, limit: min(d.Attr.MaxCQE, cqLimit)}
+	q := &completionQueue{attr: &d.Attr, links: map[uint32]*Link{}, limit: min(d.Attr.MaxCQE, cqLimit)}
 	q.claimed = q.need(srq)
 	q.srq, q.size = srq, q.sizeFor(max(q.claimed, size))
 	if q.size < q.claimed {
 		return nil, rdmacm.Explain("ibv_create_cq", errQueueFailed)
 	}
+	q.users.Store(1)
 	channel, fd, err := d.Context.CreateCompChannel()
 	if err != nil {
 		return nil, rdmacm.Explain("ibv_create_comp_channel", err)
@@ -73,6 +74,7 @@ func newCompletionQueue(d *rdmacm.Device, vector, size int, srq *sharedQueue) (*
 		_ = channel.Destroy()
 		return nil, rdmacm.Explain("ibv_create_cq", err)
 	}
+	q.pinned.set(q.attr, (q.size+1)*completionBytes)
 	q.slowness = q.measureSlowness()
 	q.entry = poller.NewEntry(q)
 	q.resume = q.entry.Rung
@@ -97,6 +99,7 @@ func (q *completionQueue) close() {
 	}
 	_ = q.handle.Destroy()
 	_ = q.channel.Destroy()
+	q.pinned.set(q.attr, 0)
 	retire(q.count)
 }
 
@@ -126,13 +129,15 @@ func (q *completionQueue) claim(srq *sharedQueue) bool {
 		return false
 	}
 	if total > q.size {
-		if resizeCQ(q.handle, q.sizeFor(total)) != nil {
+		if !resizesSafely(q.attr) || calls.resizeCQ(q.handle, q.sizeFor(total)) != nil {
 			q.limit, q.fixed = q.size, true
 			return false
 		}
 		q.size = q.sizeFor(total)
+		q.pinned.set(q.attr, (q.size+1)*completionBytes)
 	}
 	q.claimed = total
+	q.users.Add(1)
 	if srq != nil {
 		q.srq = srq
 	}
@@ -154,6 +159,7 @@ func (q *completionQueue) unclaim() {
 	q.drain()
 	q.mu.Lock()
 	q.claimed -= linkEntries
+	q.users.Add(-1)
 	q.mu.Unlock()
 }
 

@@ -5,8 +5,8 @@
 //
 // A [Link] is made of an endpoint of package rdmacm, and a queue pair. Links on one
 // device share a workspace: a protection domain, a buffer pool, completion
-// queues and perhaps a shared receive queue. The workspace goes a second after
-// its last link.
+// queues and perhaps a shared receive queue. The workspace goes soon after its
+// last link.
 //
 // # Sending
 //

@@ -1,9 +1,11 @@
 package rdma
 
 import (
+	"errors"
 	"fmt"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -25,4 +27,12 @@ func completionError(status verbs.Status) error {
 		return syscall.ETIMEDOUT
 	}
 	return fmt.Errorf("%w: RDMA: %v", syscall.ECONNRESET, status)
+}
+
+// postError is the end of a link whose device has refused a request.
+func postError(err error) error {
+	if errors.Is(err, syscall.EACCES) {
+		return rdmacm.ErrCredentials // a software device posts by a system call
+	}
+	return fmt.Errorf("%w: ibv_post_send: %w", syscall.ECONNRESET, err)
 }

@@ -2,6 +2,8 @@ package rdma
 
 import (
 	"fmt"
+	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -10,11 +12,13 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
+	"github.com/sdpnet/sdpnet/physreg"
 )
 
 const (
 	RecvDepth = recvDepth
 	SRQStart  = srqStart
+	Mellanox  = vendorMellanox
 	CQStart   = cqStart
 )
 
@@ -44,9 +48,43 @@ func Pretend(t *testing.T, change func(*verbs.DeviceAttr)) {
 	}
 }
 
-// RefuseResize makes the resizing of completion queues fail.
-func RefuseResize(t *testing.T) {
-	replace(t, &resizeCQ, func(verbs.CQ, int) error { return syscall.EOPNOTSUPP })
+// RefuseResize makes the resizing of completion queues fail, and counts the tries.
+func RefuseResize(t *testing.T, tries *atomic.Int32) {
+	replace(t, &calls.resizeCQ, func(verbs.CQ, int) error {
+		tries.Add(1)
+		return syscall.ENOMEM
+	})
+}
+
+// GrantInline makes the device grant at most n bytes whatever is asked, as Omni-Path
+// and hns do, and refuse a longer inline send.
+func GrantInline(t *testing.T, n int) {
+	replace(t, &calls.createQP, func(e *rdmacm.Endpoint, c verbs.QPConfig) (verbs.QPInfo, error) {
+		c.Inline = min(c.Inline, n)
+		info, err := e.CreateQP(c)
+		info.Inline = c.Inline
+		return info, err
+	})
+	refuseSends(t, func(wr verbs.SendWR) bool { return wr.Flags&verbs.Inline != 0 && int(wr.Len) > n })
+}
+
+// RefuseSendInvalidate is the habit of bnxt_re's provider before rdma-core 47.
+func RefuseSendInvalidate(t *testing.T) {
+	refuseSends(t, func(wr verbs.SendWR) bool { return wr.Op == verbs.OpSendInvalidate })
+}
+
+func refuseSends(t *testing.T, bad func(verbs.SendWR) bool) {
+	replace(t, &calls.post, func(qp verbs.QP, recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+		if slices.ContainsFunc(sends, bad) {
+			return syscall.EINVAL
+		}
+		return qp.Post(recvs, sends)
+	})
+}
+
+// RefuseWindows makes the device announce windows that it cannot make, as bnxt_re does.
+func RefuseWindows(t *testing.T) {
+	replace(t, &calls.newWindow, func(*physreg.Domain) (*physreg.Window, error) { return nil, syscall.EOPNOTSUPP })
 }
 
 // AwaitDisconnectsForEver turns a needless wait for a peer into a leak.
@@ -61,6 +99,15 @@ func QueueSizes() (sizes []int) {
 		q.mu.Unlock()
 	}
 	return sizes
+}
+
+// QueueMembers counts the links of each completion queue.
+func QueueMembers() (counts []int) {
+	cqs, _ := workspaces()[0].queues()
+	for _, q := range cqs {
+		counts = append(counts, len(q.members()))
+	}
+	return counts
 }
 
 // SharedBuffers counts the shared receive queue's buffers, and those on loan.

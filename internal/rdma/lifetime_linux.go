@@ -9,12 +9,19 @@ import (
 	"github.com/sdpnet/sdpnet/internal/rdmacm"
 )
 
-// workspaceLinger is how long a workspace outlives its last link.
-const workspaceLinger = time.Second
+// workspaceLinger is how long a workspace outlives its last link. It has
+// goroutines, which must not be there when a test looks for leaks.
+const workspaceLinger = 100 * time.Millisecond
+
+// home is what the links of one workspace have in common.
+type home struct {
+	dev   *rdmacm.Device
+	scope rdmacm.Scope
+}
 
 var openWorkspaces struct {
 	sync.Mutex
-	of map[*rdmacm.Device]*workspace
+	of map[home]*workspace
 }
 
 func workspaces() []*workspace {
@@ -23,25 +30,21 @@ func workspaces() []*workspace {
 	return slices.Collect(maps.Values(openWorkspaces.of))
 }
 
-// enterWorkspace returns d's workspace, which stays until the matching leave.
-func enterWorkspace(d *rdmacm.Device) (*workspace, error) {
+// enterWorkspace returns h's workspace, which stays until the matching leave.
+func enterWorkspace(h home) (*workspace, error) {
 	openWorkspaces.Lock()
 	defer openWorkspaces.Unlock()
-	w := openWorkspaces.of[d]
+	w := openWorkspaces.of[h]
 	if w == nil {
 		var err error
-		if w, err = newWorkspace(d); err != nil {
+		if w, err = newWorkspace(h); err != nil {
 			return nil, err
 		}
 		if openWorkspaces.of == nil {
-			openWorkspaces.of = map[*rdmacm.Device]*workspace{}
+			openWorkspaces.of = map[home]*workspace{}
 		}
-		openWorkspaces.of[d] = w
-		d.Retain()
-		d.OnRemoval(func() {
-			w.evictAll(rdmacm.ErrRemoved)
-			w.closeIfIdle()
-		})
+		openWorkspaces.of[h] = w
+		h.dev.Retain()
 	}
 	w.users++
 	return w, nil
@@ -53,23 +56,20 @@ func (w *workspace) leave() {
 	if w.users--; w.users > 0 {
 		return
 	}
-	delay := workspaceLinger
-	if w.dev.Removed() {
-		delay = 0
-	}
-	if w.idle == nil {
-		w.idle = time.AfterFunc(delay, w.closeIfIdle)
+	if w.dev.Removed() || w.scope != 0 { // a bubble's clock would wait for the goroutines
+		go w.closeIfIdle()
+	} else if w.idle == nil {
+		w.idle = time.AfterFunc(workspaceLinger, w.closeIfIdle)
 	} else {
-		w.idle.Reset(delay)
+		w.idle.Reset(workspaceLinger)
 	}
 }
 
 func (w *workspace) closeIfIdle() {
 	openWorkspaces.Lock()
 	defer openWorkspaces.Unlock()
-	if w.users == 0 && openWorkspaces.of[w.dev] == w {
-		delete(openWorkspaces.of, w.dev)
-		w.dev.OnRemoval(nil)
+	if w.users == 0 && openWorkspaces.of[w.home] == w {
+		delete(openWorkspaces.of, w.home)
 		w.close()
 		w.dev.Release()
 	}

@@ -13,11 +13,12 @@ import (
 
 // Link is a link.Link, link.Grower and link.Remote on one queue pair.
 type Link struct {
-	ep    *rdmacm.Endpoint
-	work  *workspace
-	cq    *completionQueue
-	qp    verbs.QP
-	qpNum uint32
+	ep     *rdmacm.Endpoint
+	work   *workspace
+	cq     *completionQueue
+	qp     verbs.QP
+	qpNum  uint32
+	pinned queueMemory
 
 	lossTimeout time.Duration // how long the device resends a request
 
@@ -85,6 +86,9 @@ func (l *Link) complete(wc *verbs.WC) event {
 		}
 		if kind == kindOp {
 			l.direct.failedOp.Store(wc.ID)
+		}
+		if wc.Status == verbs.RetryExceeded {
+			l.noteSilence()
 		}
 		l.fail(completionError(wc.Status))
 		return 0

@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"fmt"
 	"io"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -131,16 +132,25 @@ func TestRDMABadSenderLosesItsOwnLink(t *testing.T) {
 
 // Connections join while another one keeps completions in the queue.
 func TestRDMACompletionQueuesGrow(t *testing.T) {
+	mellanox := func(a *verbs.DeviceAttr) { a.Vendor = rdma.Mellanox }
 	for name, c := range map[string]struct {
-		change func(*testing.T)
+		change func(*verbs.DeviceAttr)
+		refuse bool
+		tries  int32 // of the resizes that are refused
 		sizes  []int
 	}{
-		"resized":      {func(*testing.T) {}, []int{4095}},
-		"no resize":    {rdma.RefuseResize, []int{511, 1023, 2047}},
-		"device limit": {pretend(func(a *verbs.DeviceAttr) { a.MaxCQE = 1500 }), []int{1500, 1023}},
+		"resized":      {change: mellanox, sizes: []int{4095}},
+		"resize fails": {change: mellanox, refuse: true, tries: 2, sizes: []int{511, 1023, 2047}},
+		"unsafe":       {change: func(*verbs.DeviceAttr) {}, refuse: true, sizes: []int{511, 1023, 2047}},
+		"device limit": {change: func(a *verbs.DeviceAttr) { a.Vendor, a.MaxCQE = rdma.Mellanox, 1500 }, sizes: []int{1500, 1023}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			begin(t, c.change)
+			var tries atomic.Int32
+			begin(t, pretend(c.change), pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }), func(t *testing.T) {
+				if c.refuse {
+					rdma.RefuseResize(t, &tries)
+				}
+			})
 			busy := echoing(t)
 			require.Equal(t, []int{rdma.CQStart}, rdma.QueueSizes())
 			var stop atomic.Bool
@@ -156,13 +166,23 @@ func TestRDMACompletionQueuesGrow(t *testing.T) {
 			stop.Store(true)
 			require.NoError(t, traffic.Wait(t))
 			assert.Equal(t, c.sizes, rdma.QueueSizes())
+			assert.Equal(t, c.tries, tries.Load())
 		})
 	}
 }
 
+func TestRDMALinksAreSpreadOverQueues(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(8))
+	begin(t, pretend(func(a *verbs.DeviceAttr) { a.Vectors = 3 }))
+	for range 3 {
+		roundTrip(t, echoing(t), 3000)
+	}
+	assert.Equal(t, []int{2, 2, 2}, rdma.QueueMembers())
+}
+
 // The device itself reports this one.
 func TestRDMAOverrunQueueEndsItsLinks(t *testing.T) {
-	begin(t)
+	begin(t, pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }))
 	from, to := barePair(t, own, own)
 	bystander, _ := barePair(t, own, own)
 	to.Choke(t, func(broken func() bool) {

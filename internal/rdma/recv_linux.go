@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/bufpool"
@@ -39,6 +40,10 @@ type receiver struct {
 	larger  []bufpool.Buffer // one for each smaller buffer in the ring
 	repost  []verbs.RecvWR   // goes out with the next send; under Link.mu
 	overrun bool             // under the completion queue's lock
+
+	fetching bool // Grow has started a fetch, and not yet taken its outcome
+	fetched  atomic.Pointer[[]bufpool.Buffer]
+	growing  sync.WaitGroup // the goroutine that fetches
 }
 
 func (r *receiver) at(n uint32) *arrival { return &r.ring[n%recvRing] }
@@ -158,22 +163,41 @@ func (l *Link) RecvSize() int {
 	return len(r.at(r.lent.Load()).buffer.Bytes())
 }
 
-// Grow implements link.Grower. It settles for what the budget has left, and
-// takes all the buffers now, so that it can keep its word.
+// Grow implements link.Grower. The buffers may have to be registered, which is slow,
+// so a goroutine fetches them and a later call takes them.
 func (l *Link) Grow(size int) int {
 	r := &l.rx
-	if r.srq != nil {
+	if size = bufferSize(size); r.srq != nil || size <= r.size {
 		return r.size
 	}
-	for size = bufferSize(size); size > r.size; size /= 4 {
-		if larger, err := l.work.pool.Get(bufpool.Receive, size, recvDepth); err == nil {
-			for _, b := range r.larger {
-				l.work.pool.Put(b)
-			}
-			r.larger, r.size = larger, size
+	if !r.fetching {
+		r.fetching = true
+		r.growing.Add(1)
+		go l.fetchLarger(size, r.size)
+	}
+	fetched := r.fetched.Swap(nil)
+	if fetched == nil {
+		return 0
+	}
+	if r.fetching = false; len(*fetched) > 0 {
+		for _, b := range r.larger {
+			l.work.pool.Put(b)
 		}
+		r.larger, r.size = *fetched, len((*fetched)[0].Bytes())
 	}
 	return r.size
+}
+
+// fetchLarger settles for what the budget has left. It takes all the buffers at
+// once, so that Grow can keep its word.
+func (l *Link) fetchLarger(size, present int) {
+	var buffers []bufpool.Buffer
+	for ; size > present && buffers == nil; size /= 4 {
+		buffers, _ = l.work.pool.Get(bufpool.Receive, size, recvDepth)
+	}
+	l.rx.fetched.Store(&buffers)
+	l.rx.growing.Done()
+	l.notify()
 }
 
 // bufferSize is the size of the pool's buffer for n bytes.
@@ -200,6 +224,9 @@ func (r *receiver) free(pool *bufpool.Pool) {
 	}
 	for i := range uint32(recvDepth) {
 		pool.Put(r.at(first + i).buffer)
+	}
+	if fetched := r.fetched.Load(); fetched != nil {
+		r.larger = append(r.larger, *fetched...)
 	}
 	for _, b := range r.larger {
 		pool.Put(b)

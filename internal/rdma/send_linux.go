@@ -1,13 +1,12 @@
 package rdma
 
 import (
-	"fmt"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/bufpool"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
@@ -36,6 +35,10 @@ type sender struct {
 	signalled uint32        // the last of those that will complete visibly
 	done      atomic.Uint32 // the last that is known to be complete
 	refusedAt atomic.Uint32 // done, when there last was no room
+
+	// firstLarge is zero until a request needs a packet that not every path can
+	// carry. Then its lower half is that request's number.
+	firstLarge atomic.Uint64
 
 	chain      []verbs.SendWR // not posted yet
 	chainBytes int
@@ -124,6 +127,10 @@ func (l *Link) commit(n int, more bool, op verbs.Op, key verbs.RKey) {
 func (t *sender) enqueue(wr verbs.SendWR) {
 	t.queued++
 	wr.ID |= uint64(t.queued)
+	if wr.Len > rdmacm.SafeMTU && wr.Op != verbs.OpBindWindow && t.firstLarge.Load() == 0 {
+		wr.Flags |= verbs.Signaled // so that we learn whether it has passed
+		t.firstLarge.Store(1<<32 | uint64(t.queued))
+	}
 	if wr.Flags&verbs.Signaled != 0 {
 		t.signalled = t.queued
 	}
@@ -149,9 +156,9 @@ func (l *Link) flush() {
 		if len(l.rx.repost) > 0 {
 			l.count.RecvChains++
 		}
-		if err := l.qp.Post(l.rx.repost, t.chain); err != nil {
+		if err := calls.post(l.qp, l.rx.repost, t.chain); err != nil {
 			// Some devices refuse to post once an error is on its way to us.
-			go l.failAfterDrain(fmt.Errorf("%w: ibv_post_send: %w", syscall.ECONNRESET, err))
+			go l.failAfterDrain(postError(err))
 			t.stopped = true
 		}
 	}
@@ -205,3 +212,11 @@ func (l *Link) PostOps(ops ...verbs.SendWR) (seq uint32, ok bool) {
 // Completed reports whether the request numbered seq, and so every earlier one,
 // has succeeded. It needs no lock.
 func (l *Link) Completed(seq uint32) bool { return int32(l.tx.done.Load()-seq) >= 0 }
+
+// noteSilence is for a link whose request got no answer. If no large packet has
+// ever passed, their size may be the reason.
+func (l *Link) noteSilence() {
+	if first := l.tx.firstLarge.Load(); first != 0 && l.tx.done.Load()-uint32(first) >= ^uint32(sendDepth) {
+		l.ep.SuspectMTU()
+	}
+}

@@ -51,6 +51,7 @@ type sharedQueue struct {
 	lent    int
 	free    []verbs.RecvWR // not posted yet
 	closed  bool
+	pinned  queueMemory
 	count   Counters
 }
 
@@ -61,6 +62,7 @@ func newSharedQueue(w *workspace) (*sharedQueue, error) {
 	if s.handle, err = w.domain.PD().CreateSRQ(s.limit); err != nil {
 		return nil, rdmacm.Explain("ibv_create_srq", err)
 	}
+	s.pinned.set(&w.dev.Attr, s.limit*2*receiveBytes)
 	if err := s.add(srqStart); err != nil {
 		s.close()
 		return nil, rdmacm.Explain("filling the shared receive queue", err)
@@ -73,6 +75,7 @@ func (s *sharedQueue) close() {
 	defer s.mu.Unlock()
 	s.closed = true
 	_ = s.handle.Destroy()
+	s.pinned.set(&s.w.dev.Attr, 0)
 	for _, b := range s.buffers {
 		s.w.pool.Put(b)
 	}

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,7 +15,7 @@ import (
 
 // workspace is what the links on one device share.
 type workspace struct {
-	dev    *rdmacm.Device
+	home
 	domain *physreg.Domain
 	pool   *bufpool.Pool
 	async  *rdmacm.Watcher
@@ -25,6 +26,8 @@ type workspace struct {
 
 	inlineLimit atomic.Int32 // the most that is worth asking the device for
 
+	trial trial
+
 	mu  sync.Mutex
 	cqs []*completionQueue
 	srq *sharedQueue // made for the first link that wants it
@@ -32,12 +35,13 @@ type workspace struct {
 	outages map[uint8]*outage // by port
 }
 
-func newWorkspace(d *rdmacm.Device) (*workspace, error) {
+func newWorkspace(h home) (*workspace, error) {
+	d := h.dev
 	domain, err := physreg.NewDomain(d.Context)
 	if err != nil {
 		return nil, rdmacm.Explain("making a protection domain", err)
 	}
-	w := &workspace{dev: d, domain: domain, pool: bufpool.New(domain), outages: map[uint8]*outage{}}
+	w := &workspace{home: h, domain: domain, pool: bufpool.New(domain), outages: map[uint8]*outage{}}
 	w.inlineLimit.Store(maxInline)
 	_, fd := d.Context.FDs()
 	if w.async, err = rdmacm.Watch(fd, w.serveEvents); err != nil {
@@ -61,18 +65,36 @@ func (w *workspace) close() {
 	_ = w.domain.Close()
 }
 
-// claimQueue returns a completion queue with room set aside for one more link.
+// maxLanes is the most completion queues that are made only to spread the load.
+const maxLanes = 16
+
+// lanes is how many completion queues the first links are spread over. Each has a
+// lock and an interrupt of its own.
+func (w *workspace) lanes() int { return min(runtime.GOMAXPROCS(0)/2, w.dev.Attr.Vectors, maxLanes) }
+
+// claimQueue returns a completion queue with room set aside for one more link: the
+// one that has the fewest, or a new one.
 func (w *workspace) claimQueue(srq *sharedQueue) (*completionQueue, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	cqs := slices.SortedFunc(slices.Values(w.cqs), func(a, b *completionQueue) int { return int(a.users.Load() - b.users.Load()) })
+	if len(cqs) > 0 && len(cqs) < w.lanes() && cqs[0].users.Load() > 0 {
+		if cq, err := w.addQueue(0, srq); err == nil {
+			return cq, nil
+		}
+	}
 	size := 0
-	for _, cq := range w.cqs {
+	for _, cq := range cqs {
 		if cq.claim(srq) {
 			return cq, nil
 		}
 		// Each queue costs descriptors, so where they cannot grow, they double.
 		size = max(size, 2*cq.outgrown())
 	}
+	return w.addQueue(size, srq)
+}
+
+func (w *workspace) addQueue(size int, srq *sharedQueue) (*completionQueue, error) {
 	cq, err := newCompletionQueue(w.dev, len(w.cqs), size, srq)
 	if err != nil && size > 0 {
 		cq, err = newCompletionQueue(w.dev, len(w.cqs), 0, srq) // memory may be short

@@ -54,17 +54,18 @@ type directState struct {
 	failedOp atomic.Uint64 // the ID of the last request of PostOps that failed
 }
 
-func (d *directState) start(attr *verbs.DeviceAttr, mode setup.ZeroCopy) {
-	software := isSoftware(attr.Path)
+func (d *directState) start(w *workspace, mode setup.ZeroCopy) {
+	attr := &w.dev.Attr
 	// Invalidating a window that is not bound crashes Soft-RoCE's kernel, and a
 	// peer can ask for that. So there, windows exist only for a program that has
 	// asked for zero copy.
-	d.windowed = attr.Windows && !NoWindows.Load() && (!software || mode != setup.ZeroCopyAuto)
+	d.windowed = attr.Windows && !NoWindows.Load() && mode != setup.ZeroCopyOff &&
+		(!attr.Software || mode != setup.ZeroCopyAuto) && w.tried().windows
 	d.abilities = link.Abilities{
 		// iWARP needs the target of a read to be open to the peer's writes.
 		Read:      attr.MaxReadsSent > 0 && attr.MaxReadsServed > 0 && !attr.IWARP,
-		Revoke:    d.windowed && attr.SendInvalidate,
-		Software:  software,
+		Revoke:    d.windowed && w.tried().sendInvalidate,
+		Software:  attr.Software,
 		MaxRegion: int(min(maxRegion, uint64(physreg.Limit()/16), attr.MaxMRSize)),
 	}
 }
@@ -95,7 +96,7 @@ func (l *Link) Register(ctx context.Context, b []byte, use link.Use) (_ link.Reg
 		access |= r.grant
 	case r.grant != 0:
 		if d.windows[use] == nil {
-			if d.windows[use], err = l.work.domain.NewWindow(); err != nil {
+			if d.windows[use], err = calls.newWindow(l.work.domain); err != nil {
 				return nil, err
 			}
 		}
@@ -238,11 +239,4 @@ func (l *Link) queueOp(op verbs.SendWR) bool {
 	op.ID = kindSend
 	t.enqueue(op)
 	return true
-}
-
-// isSoftware reports whether the device in a folder of sysfs is made of a network
-// interface, as rxe and siw are: it names that as its parent, or sits on no bus.
-func isSoftware(path string) bool {
-	exists := func(name string) bool { return syscall.Access(path+name, 0) == nil }
-	return exists("/parent") || exists("") && !exists("/device")
 }

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/setup"
@@ -89,6 +91,9 @@ func explainChannel(err error) error {
 		return Explain("rdma_create_event_channel", openErr)
 	}
 	f.Close()
+	if denied := deniedDevice(); denied != nil {
+		return denied
+	}
 	return &setup.Unavailable{
 		Cause:  "libibverbs can use none of this host's RDMA devices",
 		Remedy: "apt install ibverbs-providers; modprobe ib_uverbs",
@@ -99,15 +104,32 @@ func explainChannel(err error) error {
 // Explain turns the failure of a step of the set-up into a cause and a remedy.
 func Explain(step string, err error) error {
 	u := &setup.Unavailable{Cause: "RDMA set-up failed in " + step, Err: err}
+	call, _ := errors.AsType[*os.SyscallError](err)
 	switch limit := physreg.Limit(); {
-	case errors.Is(err, syscall.ENOMEM) && limit < math.MaxInt64:
+	case errors.Is(err, syscall.ENOMEM) && limit < math.MaxInt64 && call != nil && call.Syscall == "ibv_reg_mr":
 		pinned, _ := physreg.Totals()
 		u.Cause = fmt.Sprintf("the memlock limit of %d KiB leaves no room for RDMA buffers, with %d KiB pinned", limit>>10, pinned>>10)
 		u.Remedy = "ulimit -l unlimited, or LimitMEMLOCK=infinity in the service's unit"
+	case errors.Is(err, syscall.ENOMEM) && limit < math.MaxInt64 && call == nil && strings.Contains(step, "_create_"):
+		u.Remedy = fmt.Sprintf("a card's queues count against the memlock limit, which is %d KiB: ulimit -l", limit>>10)
 	case errors.Is(err, syscall.EMFILE):
 		u.Remedy = "raise the limit on descriptors: ulimit -n"
-	case errors.Is(err, syscall.EACCES):
-		u.Remedy = "chmod a+rw /dev/infiniband/uverbs*"
+	case errors.Is(err, syscall.EACCES) && credentialsChanged():
+		return ErrCredentials
 	}
 	return u
+}
+
+// deniedDevice returns the failure to open a device's file, if there is one. librdmacm
+// reports such a device as missing.
+func deniedDevice() error {
+	nodes, _ := filepath.Glob("/dev/infiniband/uverbs*")
+	for _, node := range nodes {
+		f, err := os.OpenFile(node, os.O_RDWR, 0)
+		if errors.Is(err, fs.ErrPermission) {
+			return &setup.Unavailable{Cause: "an RDMA adapter cannot be opened", Remedy: "chmod a+rw " + node, Err: err}
+		}
+		f.Close()
+	}
+	return nil
 }

@@ -25,8 +25,10 @@ const (
 // Owner is what uses an endpoint's queue pair. Its methods run on the goroutine
 // of the event channel, and must not block.
 type Owner interface {
-	// Fail says that the connection has lost its peer or its device.
+	// Fail says that the connection has lost its peer.
 	Fail(cause error)
+	// Evict is Fail when the device is lost. All that was made on it must be freed soon.
+	Evict(cause error)
 	// Failed reports whether the owner has given the connection up.
 	Failed() bool
 }
@@ -59,6 +61,7 @@ func (e *Endpoint) CreateQP(config verbs.QPConfig) (verbs.QPInfo, error) {
 
 // DetachQP makes the endpoint forget its queue pair, which can then be destroyed.
 func (e *Endpoint) DetachQP() {
+	e.connecting.Wait()
 	manager.mu.Lock() // fetching an event may change the pair's state
 	defer manager.mu.Unlock()
 	e.id.DetachQP()
@@ -91,10 +94,13 @@ func (e *Endpoint) param(data []byte) verbs.ConnParam {
 
 // Connect sends the request, and returns the private data of the reply.
 func (e *Endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
-	if err := e.id.Connect(e.param(data)); err != nil {
-		return nil, Explain("rdma_connect", err)
+	if err := e.sendRequest(ctx, e.param(data)); err != nil {
+		return nil, err
 	}
 	event, err := e.await(ctx)
+	if err != nil && e.ended() && e.ending.Type == verbs.Rejected && e.learnMTU(e.ending.Data) {
+		return nil, ErrNarrower
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -102,6 +108,25 @@ func (e *Endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
 		e.readsSent = min(e.readsSent, event.ReadsSent)
 	}
 	return event.Data, nil
+}
+
+// sendRequest obeys ctx on iWARP too, where the kernel may keep the call for seconds.
+func (e *Endpoint) sendRequest(ctx context.Context, param verbs.ConnParam) error {
+	result := make(chan error, 1)
+	if e.device.Load().Attr.IWARP {
+		e.connecting.Go(func() { result <- e.id.Connect(param) })
+	} else {
+		result <- e.id.Connect(param)
+	}
+	select {
+	case err := <-result:
+		if err != nil {
+			return Explain("rdma_connect", err)
+		}
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // Accept answers a request. The queue pair can be used at once.

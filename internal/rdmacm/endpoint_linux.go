@@ -23,6 +23,7 @@ const (
 // Endpoint is an ID of the connection manager: a listener, or one end of a
 // connection. Its owner calls one method at a time.
 type Endpoint struct {
+	channel  *channel
 	id       verbs.ID
 	route    verbs.Route
 	config   *setup.Config
@@ -32,6 +33,13 @@ type Endpoint struct {
 	readsServed, readsSent uint8
 
 	lossTimeout time.Duration
+	mtu         int // of the path, once CheckMTU has run
+
+	requested bool   // the peer began the connection
+	refusal   []byte // replaces any other answer, if the request is rejected
+
+	// connecting counts an rdma_connect that its caller has stopped waiting for.
+	connecting sync.WaitGroup
 
 	device atomic.Pointer[Device] // set once the ID is bound to one
 	owner  atomic.Pointer[Owner]
@@ -42,26 +50,38 @@ type Endpoint struct {
 	over    chan struct{} // closed by the event after which no other matters
 }
 
-func newEndpoint(space verbs.PortSpace, config *setup.Config, listener *Listener) (*Endpoint, error) {
+func newEndpoint(config *setup.Config, listener *Listener) (*Endpoint, error) {
 	if err := Check(); err != nil {
 		return nil, err
 	}
 	manager.mu.Lock()
 	defer manager.mu.Unlock()
-	id, err := manager.channel.CreateID(space)
+	c, err := holdChannel()
 	if err != nil {
+		return nil, err
+	}
+	id, err := c.handle.CreateID(verbs.SpaceTCP)
+	if err != nil {
+		if errors.Is(err, syscall.EACCES) {
+			refused.Store(true)
+		}
+		c.release()
 		return nil, Explain("rdma_create_id", err)
 	}
 	if config.TrafficClass != 0 {
 		if err := id.SetTrafficClass(config.TrafficClass); err != nil {
 			_ = id.Destroy()
+			c.release()
 			return nil, Explain("setting the traffic class", err)
 		}
 	}
-	e := adopt(id)
-	e.config, e.listener = config, listener
+	e := c.adopt(id, config)
+	e.listener = listener
 	return e, nil
 }
+
+// Scope is where the endpoint's events are delivered.
+func (e *Endpoint) Scope() Scope { return e.channel.scope }
 
 // Local is the endpoint's address. A zone is an interface's index.
 func (e *Endpoint) Local() netip.AddrPort { return e.route.Local }
@@ -74,23 +94,23 @@ func (e *Endpoint) Over() <-chan struct{} { return e.over }
 
 // Close frees the endpoint, which must have no queue pair attached.
 func (e *Endpoint) Close() {
+	e.connecting.Wait()
 	if e.device.Load() == nil && e.id.Route().Context != 0 {
 		_ = e.attach() // librdmacm has opened the device, so we must watch for its removal
 	}
-	e.destroy()
+	manager.mu.Lock()
+	delete(e.channel.endpoints, e.id)
+	manager.mu.Unlock()
+	_ = e.id.Destroy() // the library frees it even if the kernel already has
+	manager.mu.Lock()
+	e.channel.release()
+	manager.mu.Unlock()
 	if d := e.device.Load(); d != nil {
 		d.Release()
 	}
 }
 
-func (e *Endpoint) destroy() {
-	manager.mu.Lock()
-	delete(manager.endpoints, e.id)
-	manager.mu.Unlock()
-	_ = e.id.Destroy() // the library frees it even if the kernel already has
-}
-
-// deliver runs on the manager's goroutine, and must not block.
+// deliver runs on the channel's goroutine, and must not block.
 func (e *Endpoint) deliver(event verbs.Event) {
 	switch event.Type {
 	case verbs.AddrResolved, verbs.RouteResolved, verbs.Established, verbs.ConnectResponse:
@@ -104,13 +124,13 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		return
 	case verbs.DeviceRemoval:
 		if d := e.device.Load(); d != nil {
-			d.remove()
+			d.removed.Store(true)
 		}
 	case verbs.AddrChange:
 		if e.listener == nil {
 			return // a connection goes on for as long as its path does
 		}
-	case verbs.AddrError, verbs.RouteError, verbs.ConnectError, verbs.Unreachable, verbs.Rejected, verbs.Disconnected:
+	case verbs.AddrError, verbs.RouteError, verbs.ConnectError, verbs.Unreachable, verbs.Rejected, verbs.Disconnected, withdrawn:
 	default:
 		return
 	}
@@ -118,7 +138,9 @@ func (e *Endpoint) deliver(event verbs.Event) {
 		e.ending = event
 		close(e.over)
 	})
-	if o := e.owner.Load(); o != nil {
+	if o := e.owner.Load(); o != nil && (event.Type == verbs.DeviceRemoval || event.Type == withdrawn) {
+		(*o).Evict(endError(event))
+	} else if o != nil {
 		(*o).Fail(endError(event))
 	}
 	if e.listener != nil {
@@ -140,7 +162,7 @@ func (e *Endpoint) ended() bool {
 func (e *Endpoint) disconnectAgain() {
 	manager.mu.Lock() // keeps the ID and its queue pair from being destroyed
 	defer manager.mu.Unlock()
-	if manager.endpoints[e.id] == e {
+	if e.channel.endpoints[e.id] == e {
 		_ = e.id.Disconnect() // failing that, destroying the ID tells the peer
 	}
 }
@@ -187,6 +209,8 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 	case errors.Is(err, syscall.EADDRINUSE), errors.Is(err, syscall.EADDRNOTAVAIL):
 		// The second is what a clash with a wildcard gives.
 		return portTaken(addr)
+	case errors.Is(err, syscall.EACCES) && addr.Port() > 0 && addr.Port() < 1024 && !credentialsChanged():
+		return &setup.Unavailable{Cause: "RDMA ports below 1024 are privileged", Remedy: "grant CAP_NET_BIND_SERVICE", Err: err}
 	default:
 		return Explain("rdma_bind_addr", err)
 	}
@@ -195,7 +219,7 @@ func (e *Endpoint) bind(addr netip.AddrPort) error {
 // Bind returns an endpoint from which to dial. The address may be a wildcard,
 // and the port is only a preference. A zone must be an interface's index.
 func Bind(local netip.AddrPort, config *setup.Config) (*Endpoint, error) {
-	e, err := newEndpoint(verbs.SpaceTCP, config, nil)
+	e, err := newEndpoint(config, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -212,6 +236,11 @@ func Bind(local netip.AddrPort, config *setup.Config) (*Endpoint, error) {
 
 // Resolve finds the device and the path that lead to remote.
 func (e *Endpoint) Resolve(ctx context.Context, remote netip.AddrPort) error {
+	return e.resolve(ctx, remote, mtuLimits.of(remote.Addr()))
+}
+
+// resolve keeps the path's MTU to limit, unless that is zero.
+func (e *Endpoint) resolve(ctx context.Context, remote netip.AddrPort, limit int) error {
 	if err := e.id.ResolveAddr(remote, resolveTimeout); err != nil {
 		return unresolved(err)
 	}
@@ -221,7 +250,11 @@ func (e *Endpoint) Resolve(ctx context.Context, remote netip.AddrPort) error {
 	if err := e.attach(); err != nil {
 		return err
 	}
-	if err := e.id.ResolveRoute(resolveTimeout); err != nil {
+	if limit > 0 && !e.device.Load().Attr.IWARP {
+		if err := e.takeNarrowedPath(ctx, remote, limit); err != nil {
+			return err
+		}
+	} else if err := e.id.ResolveRoute(resolveTimeout); err != nil {
 		return unresolved(err)
 	}
 	if _, err := e.await(ctx); err != nil {

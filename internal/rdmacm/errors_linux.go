@@ -2,6 +2,7 @@ package rdmacm
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -19,6 +20,8 @@ func endError(event verbs.Event) error {
 	switch event.Type {
 	case verbs.DeviceRemoval:
 		return ErrRemoved
+	case withdrawn:
+		return ErrCredentials
 	case verbs.Unreachable:
 		return syscall.ETIMEDOUT
 	}
@@ -50,6 +53,8 @@ func dialError(event verbs.Event) error {
 		}
 	case verbs.Unreachable:
 		return ErrNoAnswer
+	case withdrawn:
+		return ErrCredentials
 	case verbs.ConnectError:
 		return Explain("the handshake", errno)
 	}
@@ -74,6 +79,9 @@ var (
 )
 
 func unresolved(err error) error {
+	if errors.Is(err, syscall.EACCES) {
+		return Explain("resolving the peer's address", err)
+	}
 	if errors.Is(err, syscall.ENODEV) {
 		return noAdapter("the route to the peer", err)
 	}
@@ -84,8 +92,8 @@ func unresolved(err error) error {
 }
 
 func noAdapter(what string, err error) error {
-	if short := shortOfDescriptors(); short != nil {
-		return short
+	if other := cmp.Or(shortOfDescriptors(), deniedDevice()); other != nil {
+		return other
 	}
 	return &setup.Unavailable{
 		Cause:  "no RDMA adapter serves " + what,

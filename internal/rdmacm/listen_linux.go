@@ -44,6 +44,7 @@ type ListenOptions struct {
 // Listener serves an RDMA port. It listens again by itself when its adapter
 // comes back or its address moves to another.
 type Listener struct {
+	scope   Scope
 	options ListenOptions
 	failure atomic.Pointer[error]
 	pending atomic.Bool // a goroutine is on its way to refresh
@@ -59,7 +60,7 @@ type Listener struct {
 // every adapter, also those that come later. The kernel takes a loopback address
 // for a wildcard.
 func Listen(addr netip.AddrPort, options ListenOptions) (*Listener, error) {
-	l := &Listener{options: options, addr: addr, endpoints: map[netip.Addr]*Endpoint{}}
+	l := &Listener{scope: CurrentScope(), options: options, addr: addr, endpoints: map[netip.Addr]*Endpoint{}}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.refresh(0)
@@ -129,6 +130,9 @@ func (l *Listener) refresh(pause time.Duration) error {
 	// Subscribing comes first, so that no change can fall between the two.
 	heard := !l.options.AwaitAdapter || !verbs.Built || subscribe(l, false)
 	complete, err := l.listen()
+	if errors.Is(err, ErrCredentials) {
+		complete = true // no change will help
+	}
 	if !complete && verbs.Built {
 		heard = subscribe(l, !errors.Is(err, errNoDevice))
 	}
@@ -200,7 +204,7 @@ func (l *Listener) keepOnly(addrs []netip.Addr) {
 }
 
 func (l *Listener) open(a netip.Addr) error {
-	e, err := newEndpoint(verbs.SpaceTCP, l.options.Config, l)
+	e, err := newEndpoint(l.options.Config, l)
 	if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package rdmacm_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
@@ -14,6 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
+	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 
 func answering(t *testing.T, addr netip.AddrPort) *rdmacm.Listener {
@@ -45,4 +47,19 @@ func TestRDMAAskGetsTheListenersAnswer(t *testing.T) {
 	_, err := rdmacm.Ask(t.Context(), local, remote, nil)
 	assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 	testenv.Eventually(t, rdmacm.Leftover)
+}
+
+// Only the failover of a bond makes the kernel report this, so the test does.
+func TestRDMAListensAgainWhenItsAddressMoves(t *testing.T) {
+	local := netip.MustParseAddrPort(testnet.AnyPort(t, "rdma"))
+	l := answering(t, local)
+	before := l.Endpoint()
+	before.Inject(verbs.AddrChange)
+	testenv.Eventually(t, func() error {
+		if l.Endpoint() == before {
+			return errors.New("the listener has its old endpoint")
+		}
+		_, err := rdmacm.Ask(t.Context(), local, l.Addr(), nil)
+		return err
+	})
 }

@@ -22,6 +22,9 @@ func (r *Request) Reject(reason setup.Refusal) { r.RejectWith(encodeRefusal(reas
 
 // RejectWith is Reject with an answer of at most 148 bytes, for [Ask].
 func (r *Request) RejectWith(data []byte) {
+	if r.refusal != nil {
+		data = r.refusal
+	}
 	_ = r.id.Reject(data) // if this fails, closing rejects too
 	r.Close()
 }
@@ -35,7 +38,7 @@ func Ask(ctx context.Context, local, remote netip.AddrPort, data []byte) ([]byte
 		return nil, err
 	}
 	defer e.Close()
-	if err := e.Resolve(ctx, remote); err != nil {
+	if err := e.resolve(ctx, remote, 0); err != nil {
 		return nil, err
 	}
 	// The peer takes a second request with one number for a stale connection. So the

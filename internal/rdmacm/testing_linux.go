@@ -1,23 +1,22 @@
 package rdmacm
 
 import (
-	"fmt"
+	"errors"
 	"maps"
 	"slices"
 )
 
 // The tests of the data path need these, and cannot reach this package's own.
 
-// Leftover returns an error if any endpoint is open besides the listeners and
-// the devices' sentinels.
+// Leftover returns an error if any endpoint is open besides the listeners.
 func Leftover() error {
-	devices.mu.Lock()
-	defer devices.mu.Unlock()
 	manager.mu.Lock()
 	defer manager.mu.Unlock()
-	for _, e := range manager.endpoints {
-		if d := e.device.Load(); e.listener == nil && (d == nil || d.sentinel != e) {
-			return fmt.Errorf("an endpoint at %v", e.route.Local)
+	for _, c := range manager.channels {
+		for _, e := range c.endpoints {
+			if e.listener == nil {
+				return errors.New("an endpoint is open")
+			}
 		}
 	}
 	return nil

@@ -39,7 +39,7 @@ func watchOwn(fd int, ready func()) *Watcher {
 	return w
 }
 
-// Stop returns once ready has run for the last time.
+// Stop returns once ready has run for the last time. It may be called again.
 func (w *Watcher) Stop() {
 	w.file.Close()
 	<-w.done

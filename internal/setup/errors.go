@@ -48,6 +48,7 @@ const (
 	RefusedMalformed
 	RefusedLimit
 	RefusedUnvisited
+	RefusedMTU
 )
 
 func (r Refusal) Error() string {
@@ -68,6 +69,8 @@ func (r Refusal) Error() string {
 		return "connection refused: the listener's limit for one peer is reached"
 	case RefusedUnvisited:
 		return "connection refused: the listener takes another user only if TCP reaches it too"
+	case RefusedMTU:
+		return "connection refused: the listener takes smaller RDMA packets than this host sends"
 	}
 	return "connection refused: reason " + strconv.Itoa(int(r))
 }

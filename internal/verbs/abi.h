@@ -24,7 +24,8 @@ struct abi_ibv_device_attr {
 	uint64_t sys_image_guid;
 	uint64_t max_mr_size;
 	uint64_t page_size_cap;
-	uint32_t _ids[3];
+	uint32_t vendor_id;
+	uint32_t _ids[2];
 	int max_qp;
 	int max_qp_wr;
 	unsigned device_cap_flags;
@@ -244,9 +245,53 @@ struct abi_rdma_addr {
 	uint16_t _pkey;
 };
 
+struct abi_ibv_sa_path_rec {
+	uint8_t dgid[16];
+	uint8_t sgid[16];
+	uint16_t dlid;
+	uint16_t slid;
+	int raw_traffic;
+	uint32_t flow_label;
+	uint8_t hop_limit;
+	uint8_t traffic_class;
+	int reversible;
+	uint8_t numb_path;
+	uint16_t pkey;
+	uint8_t sl;
+	uint8_t mtu_selector;
+	uint8_t mtu;
+	uint8_t rate_selector;
+	uint8_t rate;
+	uint8_t packet_life_time_selector;
+	uint8_t packet_life_time;
+};
+
+struct abi_ibv_path_record {
+	uint64_t service_id;
+	uint8_t dgid[16];
+	uint8_t sgid[16];
+	uint16_t dlid;
+	uint16_t slid;
+	uint32_t flowlabel_hoplimit;
+	uint8_t tclass;
+	uint8_t reversible_numpath;
+	uint16_t pkey;
+	uint16_t qosclass_sl;
+	uint8_t mtu;
+	uint8_t rate;
+	uint8_t packetlifetime;
+	uint8_t _rest[7];
+};
+
+struct abi_ibv_path_data {
+	uint32_t flags;
+	uint32_t reserved;
+	struct abi_ibv_path_record path;
+};
+
 struct abi_rdma_route {
 	struct abi_rdma_addr addr;
-	void *path_rec;
+	struct abi_ibv_sa_path_rec *path_rec;
 	int num_paths;
 };
 
@@ -304,6 +349,12 @@ enum {
 	ABI_IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
 	ABI_IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
 	ABI_IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
+	ABI_IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+	ABI_IBV_PATH_FLAG_GMP = 1,
+	ABI_IBV_PATH_FLAG_PRIMARY = 2,
+	ABI_IBV_PATH_FLAG_BIDIRECTIONAL = 40,
+	ABI_RDMA_OPTION_IB = 1,
+	ABI_RDMA_OPTION_IB_PATH = 1,
 	ABI_RDMA_OPTION_ID = 0,
 	ABI_RDMA_OPTION_ID_TOS = 0,
 	ABI_RDMA_OPTION_ID_AFONLY = 2,

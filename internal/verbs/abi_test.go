@@ -50,7 +50,7 @@ var (
 func (a *assertions) declarations(t *testing.T, header string) {
 	// We allocate these, so the library may use all of what it believes them to be.
 	allocated := " ibv_device ibv_device_attr ibv_port_attr ibv_wc ibv_sge ibv_send_wr ibv_recv_wr ibv_context_ops " +
-		"ibv_srq_attr ibv_srq_init_attr ibv_qp_cap ibv_qp_init_attr ibv_qp_attr ibv_async_event rdma_addr rdma_conn_param "
+		"ibv_srq_attr ibv_srq_init_attr ibv_qp_cap ibv_qp_init_attr ibv_qp_attr ibv_async_event rdma_addr rdma_conn_param ibv_path_data "
 	fields := 0
 	for _, s := range structPattern.FindAllStringSubmatch(header, -1) {
 		name := s[1]

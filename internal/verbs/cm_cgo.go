@@ -8,6 +8,7 @@ package verbs
 import "C"
 
 import (
+	"math/bits"
 	"net/netip"
 	"time"
 	"unsafe"
@@ -111,6 +112,21 @@ func (id ID) ResolveAddr(remote netip.AddrPort, timeout time.Duration) error {
 // RouteError.
 func (id ID) ResolveRoute(timeout time.Duration) error {
 	return errno(C.sdpnet_resolve_route(handle(id), C.int(timeout.Milliseconds())))
+}
+
+// PathMTU is the most payload in a packet of a request's or a resolved ID's path.
+// It is zero on iWARP.
+func (id ID) PathMTU() int {
+	if code := C.sdpnet_path_mtu(handle(id)); code > 0 {
+		return 128 << (code & 7)
+	}
+	return 0
+}
+
+// CopyPath takes the place of ResolveRoute. It gives the ID the path of another,
+// whose PathMTU is not zero, with an MTU that is a power of two from 256 to 4096.
+func (id ID) CopyPath(from ID, mtu int) error {
+	return errno(C.sdpnet_copy_path(handle(id), handle(from), C.int(bits.Len(uint(mtu))-8)))
 }
 
 // CreateQP gives the ID its queue pair, ready for receives to be posted.

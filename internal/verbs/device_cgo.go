@@ -85,7 +85,8 @@ func (d *Device) query(c Context) (err error) {
 func (c Context) Query() (DeviceAttr, error) {
 	var dev C.struct_abi_ibv_device
 	var a C.struct_abi_ibv_device_attr
-	if err := errno(C.sdpnet_query_device(handle(c), &dev, &a)); err != nil {
+	var vectors C.int
+	if err := errno(C.sdpnet_query_device(handle(c), &dev, &a, &vectors)); err != nil {
 		return DeviceAttr{}, err
 	}
 	const windows = C.ABI_IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.ABI_IBV_DEVICE_MEM_WINDOW_TYPE_2B
@@ -94,6 +95,9 @@ func (c Context) Query() (DeviceAttr, error) {
 		Path:           C.GoString(&dev.ibdev_path[0]),
 		Firmware:       C.GoString(&a.fw_ver[0]),
 		GUID:           binary.BigEndian.Uint64(binary.NativeEndian.AppendUint64(nil, uint64(a.node_guid))),
+		Vendor:         uint32(a.vendor_id),
+		Software:       isSoftware(C.GoString(&dev.ibdev_path[0])),
+		Vectors:        int(vectors),
 		IWARP:          dev.transport_type == C.ABI_IBV_TRANSPORT_IWARP,
 		Ports:          int(a.phys_port_cnt),
 		MaxMRSize:      uint64(a.max_mr_size),
@@ -174,3 +178,10 @@ func (p PD) AllocWindow() (MW, error) {
 
 // Dealloc frees the window, and revokes its key if it is bound.
 func (w MW) Dealloc() error { return errno(C.sdpnet_dealloc_mw(handle(w.Handle))) }
+
+// isSoftware reports whether the device in a folder of sysfs is made of a network
+// interface, as rxe and siw are: it names that as its parent, or sits on no bus.
+func isSoftware(path string) bool {
+	exists := func(name string) bool { return syscall.Access(path+name, 0) == nil }
+	return exists("/parent") || exists("") && !exists("/device")
+}

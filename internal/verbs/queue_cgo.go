@@ -86,6 +86,13 @@ func (q QP) Post(recvs []RecvWR, sends []SendWR) error {
 		(*C.struct_sdpnet_send)(unsafe.Pointer(unsafe.SliceData(sends))), C.int(len(sends))))
 }
 
+// CreateLoneQP makes the smallest queue pair, which belongs to no ID.
+func (p PD) CreateLoneQP(cq CQ) (QP, error) {
+	var qp handle
+	err := errno(C.sdpnet_create_lone_qp(handle(p), handle(cq), &qp))
+	return QP(qp), err
+}
+
 // Fail moves the pair to the error state, which flushes its requests.
 func (q QP) Fail() error { return errno(C.sdpnet_fail_qp(handle(q))) }
 

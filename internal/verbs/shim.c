@@ -1,6 +1,7 @@
 //go:build linux && cgo
 
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
@@ -36,6 +37,7 @@
 	X(ibv, V11, void *, ibv_create_srq, (void *, struct abi_ibv_srq_init_attr *)) \
 	X(ibv, V11, int, ibv_modify_srq, (void *, struct abi_ibv_srq_attr *, int)) \
 	X(ibv, V11, int, ibv_destroy_srq, (void *)) \
+	X(ibv, V11, void *, ibv_create_qp, (void *, struct abi_ibv_qp_init_attr *)) \
 	X(ibv, V11, int, ibv_modify_qp, (void *, struct abi_ibv_qp_attr *, int)) \
 	X(ibv, V11, int, ibv_destroy_qp, (void *)) \
 	X(cm, CM10, struct abi_rdma_event_channel *, rdma_create_event_channel, (void)) \
@@ -58,6 +60,9 @@
 
 #define DECLARE(library, version, result, name, parameters) static result(*name) parameters;
 SYMBOLS(DECLARE)
+
+// Older libraries lack this, the only way to ask for relaxed ordering.
+static struct abi_ibv_mr *(*ibv_reg_mr_iova2)(void *, void *, size_t, uint64_t, unsigned);
 
 static void *symbol(void *library, const char *name, const char *version) {
 #ifdef __GLIBC__
@@ -86,6 +91,7 @@ const char *sdpnet_load(void) {
 	if (!(name = (result(*) parameters)symbol(library, #name, version))) \
 		return load_error();
 	SYMBOLS(RESOLVE)
+	ibv_reg_mr_iova2 = symbol(ibv, "ibv_reg_mr_iova2", "IBVERBS_1.8");
 	return NULL;
 }
 
@@ -96,16 +102,21 @@ const char *sdpnet_load(void) {
 // errno itself, which some providers negate.
 static int last_error(void) { return errno ? errno : EIO; }
 
-static int status(int result) {
+static int status_of(int result) {
 	if (result == -1)
 		return last_error();
 	return result < 0 ? -result : result;
 }
 
-static int created(void *object, sdpnet_handle *out) {
+static int created_of(void *object, sdpnet_handle *out) {
 	*out = (sdpnet_handle)object;
 	return object ? 0 : last_error();
 }
+
+// Not every failure sets errno, so it is cleared before each call.
+#define FRESH(call) (errno = 0, (call))
+#define status(call) status_of(FRESH(call))
+#define created(call, out) created_of(FRESH(call), out)
 
 int sdpnet_device_list(sdpnet_handle *list, int *n) { return created(ibv_get_device_list(n), list); }
 void sdpnet_free_device_list(sdpnet_handle list) { ibv_free_device_list(P(list)); }
@@ -124,7 +135,8 @@ void sdpnet_context_fds(sdpnet_handle ctx, int *cmd, int *async) {
 	*async = AS(ibv_context, ctx)->async_fd;
 }
 
-int sdpnet_query_device(sdpnet_handle ctx, struct abi_ibv_device *dev, struct abi_ibv_device_attr *attr) {
+int sdpnet_query_device(sdpnet_handle ctx, struct abi_ibv_device *dev, struct abi_ibv_device_attr *attr, int *vectors) {
+	*vectors = AS(ibv_context, ctx)->num_comp_vectors;
 	*dev = *AS(ibv_context, ctx)->device;
 	return status(ibv_query_device(P(ctx), attr));
 }
@@ -135,7 +147,7 @@ int sdpnet_query_port(sdpnet_handle ctx, uint8_t port, struct abi_ibv_port_attr 
 
 int sdpnet_async_event(sdpnet_handle ctx, struct sdpnet_async_event *out) {
 	struct abi_ibv_async_event e = {0};
-	if (ibv_get_async_event(P(ctx), &e))
+	if (FRESH(ibv_get_async_event(P(ctx), &e)))
 		return last_error();
 	out->type = e.event_type;
 	out->object = (sdpnet_handle)e.element;
@@ -157,38 +169,42 @@ int sdpnet_dealloc_pd(sdpnet_handle pd) { return status(ibv_dealloc_pd(P(pd))); 
 int sdpnet_dereg_mr(sdpnet_handle mr) { return status(ibv_dereg_mr(P(mr))); }
 
 int sdpnet_reg_mr(sdpnet_handle pd, uintptr_t addr, size_t len, int access, sdpnet_handle *mr, uint32_t *lkey, uint32_t *rkey) {
-	struct abi_ibv_mr *m = ibv_reg_mr(P(pd), P(addr), len, access);
+	// Relaxed ordering is safe because only a completion says that bytes have landed.
+	// A kernel or device that does not know the flag ignores it.
+	struct abi_ibv_mr *m = FRESH(ibv_reg_mr_iova2
+		? ibv_reg_mr_iova2(P(pd), P(addr), len, addr, access | ABI_IBV_ACCESS_RELAXED_ORDERING)
+		: ibv_reg_mr(P(pd), P(addr), len, access));
 	if (m) {
 		*lkey = m->lkey;
 		*rkey = m->rkey;
 	}
-	return created(m, mr);
+	return created_of(m, mr);
 }
 
 int sdpnet_alloc_mw(sdpnet_handle pd, sdpnet_handle *mw, uint32_t *rkey) {
 	struct abi_ibv_context_ops *ops = &AS(ibv_pd, pd)->context->ops;
 	if (!ops->alloc_mw)
 		return EOPNOTSUPP;
-	struct abi_ibv_mw *w = ops->alloc_mw(P(pd), ABI_IBV_MW_TYPE_2);
+	struct abi_ibv_mw *w = FRESH(ops->alloc_mw(P(pd), ABI_IBV_MW_TYPE_2));
 	if (w)
 		*rkey = w->rkey;
-	return created(w, mw);
+	return created_of(w, mw);
 }
 
 int sdpnet_dealloc_mw(sdpnet_handle mw) { return status(AS(ibv_mw, mw)->context->ops.dealloc_mw(P(mw))); }
 
 int sdpnet_create_comp_channel(sdpnet_handle ctx, sdpnet_handle *ch, int *fd) {
-	struct abi_ibv_comp_channel *c = ibv_create_comp_channel(P(ctx));
+	struct abi_ibv_comp_channel *c = FRESH(ibv_create_comp_channel(P(ctx)));
 	if (c)
 		*fd = c->fd;
-	return created(c, ch);
+	return created_of(c, ch);
 }
 
 int sdpnet_destroy_comp_channel(sdpnet_handle ch) { return status(ibv_destroy_comp_channel(P(ch))); }
 
 int sdpnet_cq_event(sdpnet_handle ch) {
 	void *cq, *context;
-	if (ibv_get_cq_event(P(ch), &cq, &context))
+	if (FRESH(ibv_get_cq_event(P(ch), &cq, &context)))
 		return last_error();
 	ibv_ack_cq_events(cq, 1);
 	return 0;
@@ -233,9 +249,9 @@ static int post_recvs(int (*post)(void *, struct abi_ibv_recv_wr *, struct abi_i
 			wr[i] = (struct abi_ibv_recv_wr){r->id, &wr[i + 1], &sge[i], 1};
 		}
 		wr[count - 1].next = NULL;
-		int result = post(queue, wr, &bad);
+		int result = status(post(queue, wr, &bad));
 		if (result)
-			return status(result);
+			return result;
 		n -= count;
 	}
 	return 0;
@@ -293,12 +309,19 @@ int sdpnet_create_qp(sdpnet_handle id, sdpnet_handle pd, sdpnet_handle cq, sdpne
 	struct abi_ibv_qp_init_attr init = {
 		.send_cq = P(cq), .recv_cq = P(cq), .srq = P(srq), .cap = *cap, .qp_type = ABI_IBV_QPT_RC,
 	};
-	if (rdma_create_qp(P(id), P(pd), &init))
+	if (FRESH(rdma_create_qp(P(id), P(pd), &init)))
 		return last_error();
 	*cap = init.cap;
 	*qp = (sdpnet_handle)AS(rdma_cm_id, id)->qp;
 	*num = AS(rdma_cm_id, id)->qp->qp_num;
 	return 0;
+}
+
+int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle *qp) {
+	struct abi_ibv_qp_init_attr init = {
+		.send_cq = P(cq), .recv_cq = P(cq), .cap = {1, 1, 1, 1, 0}, .qp_type = ABI_IBV_QPT_RC,
+	};
+	return created(ibv_create_qp(P(pd), &init), qp);
 }
 
 void sdpnet_detach_qp(sdpnet_handle id) { AS(rdma_cm_id, id)->qp = NULL; }
@@ -315,17 +338,17 @@ int sdpnet_set_rnr_timer(sdpnet_handle qp, uint8_t code) {
 }
 
 int sdpnet_create_event_channel(sdpnet_handle *ch, int *fd) {
-	struct abi_rdma_event_channel *c = rdma_create_event_channel();
+	struct abi_rdma_event_channel *c = FRESH(rdma_create_event_channel());
 	if (c)
 		*fd = c->fd;
-	return created(c, ch);
+	return created_of(c, ch);
 }
 
 void sdpnet_destroy_event_channel(sdpnet_handle ch) { rdma_destroy_event_channel(P(ch)); }
 
 int sdpnet_cm_event(sdpnet_handle ch, struct sdpnet_cm_event *out) {
 	struct abi_rdma_cm_event *e;
-	if (rdma_get_cm_event(P(ch), &e))
+	if (FRESH(rdma_get_cm_event(P(ch), &e)))
 		return last_error();
 	out->id = (sdpnet_handle)e->id;
 	out->listener = (sdpnet_handle)e->listen_id;
@@ -341,9 +364,9 @@ int sdpnet_cm_event(sdpnet_handle ch, struct sdpnet_cm_event *out) {
 }
 
 int sdpnet_create_id(sdpnet_handle ch, int space, sdpnet_handle *id) {
-	void *created = NULL;
-	int result = status(rdma_create_id(P(ch), &created, NULL, space));
-	*id = (sdpnet_handle)created;
+	void *made = NULL;
+	int result = status(rdma_create_id(P(ch), &made, NULL, space));
+	*id = (sdpnet_handle)made;
 	return result;
 }
 
@@ -363,6 +386,28 @@ int sdpnet_set_tos(sdpnet_handle id, uint8_t tos) {
 
 int sdpnet_set_ack_timeout(sdpnet_handle id, uint8_t exponent) {
 	return status(rdma_set_option(P(id), ABI_RDMA_OPTION_ID, ABI_RDMA_OPTION_ID_ACK_TIMEOUT, &exponent, sizeof exponent));
+}
+
+int sdpnet_path_mtu(sdpnet_handle id) {
+	struct abi_rdma_route *route = &AS(rdma_cm_id, id)->route;
+	return route->num_paths > 0 ? route->path_rec->mtu : 0;
+}
+
+int sdpnet_copy_path(sdpnet_handle id, sdpnet_handle from, int mtu) {
+	const uint8_t exactly = 2 << 6, reversible = 1 << 7;
+	const struct abi_ibv_sa_path_rec *r = AS(rdma_cm_id, from)->route.path_rec;
+	struct abi_ibv_path_data data = {
+		.flags = ABI_IBV_PATH_FLAG_GMP | ABI_IBV_PATH_FLAG_PRIMARY | ABI_IBV_PATH_FLAG_BIDIRECTIONAL,
+		.path = {
+			.dlid = r->dlid, .slid = r->slid, .pkey = r->pkey, .tclass = r->traffic_class,
+			.flowlabel_hoplimit = htonl(ntohl(r->flow_label) << 8 | r->hop_limit),
+			.reversible_numpath = reversible | 1, .qosclass_sl = htons(r->sl),
+			.mtu = exactly | mtu, .rate = exactly | r->rate, .packetlifetime = exactly | r->packet_life_time,
+		},
+	};
+	memcpy(data.path.dgid, r->dgid, sizeof r->dgid);
+	memcpy(data.path.sgid, r->sgid, sizeof r->sgid);
+	return status(rdma_set_option(P(id), ABI_RDMA_OPTION_IB, ABI_RDMA_OPTION_IB_PATH, &data, sizeof data));
 }
 
 int sdpnet_connect(sdpnet_handle id, int accept, struct abi_rdma_conn_param *param, const uint8_t *data) {

@@ -40,7 +40,7 @@ int sdpnet_open_device(sdpnet_handle list, int i, sdpnet_handle *ctx);
 void sdpnet_close_device(sdpnet_handle ctx);
 void sdpnet_listed_device(sdpnet_handle list, int i, struct abi_ibv_device *dev);
 void sdpnet_context_fds(sdpnet_handle ctx, int *cmd, int *async);
-int sdpnet_query_device(sdpnet_handle ctx, struct abi_ibv_device *dev, struct abi_ibv_device_attr *attr);
+int sdpnet_query_device(sdpnet_handle ctx, struct abi_ibv_device *dev, struct abi_ibv_device_attr *attr, int *vectors);
 int sdpnet_query_port(sdpnet_handle ctx, uint8_t port, struct abi_ibv_port_attr *attr);
 int sdpnet_async_event(sdpnet_handle ctx, struct sdpnet_async_event *out);
 
@@ -68,6 +68,7 @@ int sdpnet_post_srq(sdpnet_handle srq, const struct sdpnet_recv *recvs, int n);
 
 int sdpnet_create_qp(sdpnet_handle id, sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle srq,
 		     struct abi_ibv_qp_cap *cap, sdpnet_handle *qp, uint32_t *num);
+int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle *qp);
 void sdpnet_detach_qp(sdpnet_handle id);
 int sdpnet_fail_qp(sdpnet_handle qp);
 int sdpnet_set_rnr_timer(sdpnet_handle qp, uint8_t code);
@@ -87,9 +88,14 @@ int sdpnet_bind(sdpnet_handle id, struct sockaddr_storage *addr);
 int sdpnet_listen(sdpnet_handle id, int backlog);
 int sdpnet_resolve_addr(sdpnet_handle id, struct sockaddr_storage *dst, int ms);
 int sdpnet_resolve_route(sdpnet_handle id, int ms);
+// sdpnet_path_mtu returns the code of the path's MTU, or 0 if there is no path.
+int sdpnet_path_mtu(sdpnet_handle id);
+int sdpnet_copy_path(sdpnet_handle id, sdpnet_handle from, int mtu);
 int sdpnet_connect(sdpnet_handle id, int accept, struct abi_rdma_conn_param *param, const uint8_t *data);
 int sdpnet_reject(sdpnet_handle id, const uint8_t *data, uint8_t len);
 int sdpnet_establish(sdpnet_handle id);
 int sdpnet_disconnect(sdpnet_handle id);
+
+int sdpnet_on_readable(int fd, uintptr_t callback);
 
 #endif

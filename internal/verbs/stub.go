@@ -60,3 +60,7 @@ func (ID) Accept(p ConnParam) error                                       { retu
 func (ID) Reject(data []byte) error                                       { return ErrNotBuilt }
 func (ID) Establish() error                                               { return ErrNotBuilt }
 func (ID) Disconnect() error                                              { return ErrNotBuilt }
+func (ID) PathMTU() int                                                   { return 0 }
+func (ID) CopyPath(from ID, mtu int) error                                { return ErrNotBuilt }
+func (PD) CreateLoneQP(cq CQ) (QP, error)                                 { return 0, ErrNotBuilt }
+func OnReadable(fd int, f func()) error                                   { return ErrNotBuilt }

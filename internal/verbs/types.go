@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"strconv"
+	"sync/atomic"
 )
 
 // ErrNotBuilt is Load's error in a build that has no cgo or is not for Linux.
@@ -175,7 +176,10 @@ type DeviceAttr struct {
 	Name, Firmware string
 	Path           string // its folder in sysfs
 	GUID           uint64
+	Vendor         uint32
+	Software       bool // rxe or siw
 	IWARP          bool
+	Vectors        int // interrupts, for completion queues
 	Ports          int
 
 	MaxMRSize                    uint64
@@ -254,7 +258,7 @@ type QPConfig struct {
 type QPInfo struct {
 	QP     QP
 	Num    uint32
-	Inline int // at least what was asked
+	Inline int // what was granted, which may be less than was asked
 }
 
 // PortSpace is a set of port numbers of the connection manager.
@@ -312,3 +316,7 @@ type Route struct {
 	Port          uint8
 	Local, Remote netip.AddrPort // a zone is an interface's index
 }
+
+// QueueBytes counts the memory that cards have pinned for the process's queues.
+// Whoever makes a queue keeps it up.
+var QueueBytes atomic.Int64

@@ -3,16 +3,22 @@
 package zerocopy
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"runtime/debug"
 	"testing"
+	"time"
 	"unsafe"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 const size = 256 << 10
@@ -101,10 +107,38 @@ func TestRDMAScavengedHeapDeliversTheNewBytes(t *testing.T) {
 }
 
 // A variable that would be on the stack, which moves, must go to the heap.
+// A stack moves when it grows, so a device must never be given one. Each array here
+// would be on a stack, were it not for the call that it is passed to.
 func TestRDMALocalArrays(t *testing.T) {
+	const n = 64 << 10
+	onStack := func(b []byte) bool {
+		var local byte
+		distance := int64(uintptr(unsafe.Pointer(&b[0])) - uintptr(unsafe.Pointer(&local)))
+		return max(distance, -distance) < 2*n
+	}
+	var kept [n]byte
+	require.True(t, onStack(kept[:]), "an array that goes to no call is on the stack")
 	inEveryMode(t, func(p *pair) {
-		var from, to [64 << 10]byte
-		p.moveUncopied(scramble(from[:]), to[:])
+		for range 20 {
+			before := sdpnet.InfoOf(p.a).Counters.BytesNotCopied
+			want := scramble(make([]byte, n))
+			reading := testnet.Go(func() error {
+				var to [n]byte
+				_, err := io.ReadFull(p.b, to[:])
+				assert.False(p, onStack(to[:]))
+				assert.True(p, bytes.Equal(want, to[:]), "wrong bytes")
+				return err
+			})
+			time.Sleep(time.Millisecond)
+			from := [n]byte(want)
+			_, err := p.a.Write(from[:])
+			require.NoError(p, errors.Join(err, reading.Wait(p)))
+			require.False(p, onStack(from[:]))
+			if sdpnet.InfoOf(p.a).Counters.BytesNotCopied > before {
+				return
+			}
+		}
+		p.Fatal("copied every time")
 	})
 }
 
