@@ -3,6 +3,7 @@ package cm
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -27,6 +28,9 @@ func DialRDMA(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Conf
 	}
 	d := rdmaDial{cfg: cfg, remote: remote}
 	c, err := d.run(ctx, local)
+	if errors.Is(err, rdmacm.ErrNarrower) {
+		c, err = d.run(ctx, local)
+	}
 	if err != nil && ctx.Err() != nil {
 		return Conn{}, ctx.Err()
 	}
@@ -99,7 +103,7 @@ func (d *rdmaDial) newLink(ctx context.Context, local netip.AddrPort) (*rdma.Lin
 	var l *rdma.Link
 	err = e.Resolve(ctx, host.IndexZone(d.remote))
 	if err == nil {
-		l, err = rdma.NewLink(e, d.cfg)
+		l, err = rdma.NewLink(ctx, e, d.cfg)
 	}
 	if err != nil {
 		e.Close()

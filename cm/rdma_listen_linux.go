@@ -2,6 +2,7 @@ package cm
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"net/netip"
@@ -140,7 +141,7 @@ func (l *rdmaListener) serve(r *rdmacm.Request) error {
 var errNeverCame = errors.New("the dialer did not come through the TCP port")
 
 func (l *rdmaListener) accept(r *rdmacm.Request, theirs sdp.Hello, from netip.AddrPort) (*sdp.Conn, error) {
-	k, err := rdma.NewLink(r.Endpoint, l.cfg)
+	k, err := rdma.NewLink(context.Background(), r.Endpoint, l.cfg)
 	if err != nil {
 		r.Reject(setup.RefusedMemory)
 		return nil, err

@@ -148,7 +148,9 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	}
 	var first error
 	for _, p := range a.paths() {
-		m, err = a.knock(ctx, p)
+		if m, err = a.knock(ctx, p); errors.Is(err, rdmacm.ErrNarrower) {
+			m, err = a.knock(ctx, p)
+		}
 		refused := errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, setup.RefusedMemory)
 		if err == nil || refused {
 			a.mu.Lock()
@@ -185,7 +187,7 @@ func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m stream.Meeting, err
 	to := netip.AddrPortFrom(p.to, a.remote.Port())
 	var l *rdma.Link
 	if err = wait(func(ctx context.Context) error { return e.Resolve(ctx, host.IndexZone(to)) }); err == nil {
-		l, err = rdma.NewLink(e, cfg)
+		l, err = rdma.NewLink(ctx, e, cfg)
 	}
 	if err != nil {
 		e.Close()
@@ -226,9 +228,11 @@ func (d *rdmaDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	if err != nil {
 		return m, err
 	}
-	l, err := rdma.NewLink(r.Endpoint, cfg)
+	l, err := rdma.NewLink(ctx, r.Endpoint, cfg)
 	if err != nil {
-		r.Reject(setup.RefusedMemory)
+		if r.Reject(setup.RefusedMemory); errors.Is(err, rdmacm.ErrNarrower) {
+			err = stream.ErrNotYet // the acceptor knocks again, with smaller packets
+		}
 		return m, err
 	}
 	m = stream.Meeting{

@@ -38,7 +38,7 @@ func TestRDMAAnnouncesOnlyWhatItHasTried(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("SDPNET_ZEROCOPY", "read")
-			begin(t, c.habit)
+			begin(t, needSoftRoCE, c.habit)
 			bare, _ := barePair(t, setup.Config{ZeroCopy: setup.ZeroCopyRead}, own)
 			assert.Equal(t, c.revokes, bare.Abilities().Revoke)
 
@@ -59,7 +59,7 @@ func TestRDMACountsTheQueuesOfCards(t *testing.T) {
 	pinned := map[bool]int64{}
 	for _, software := range []bool{true, false} {
 		t.Run(fmt.Sprint(software), func(t *testing.T) {
-			begin(t, pretend(func(a *verbs.DeviceAttr) { a.Software, a.Vectors = software, 1 }))
+			begin(t, needSoftRoCE, pretend(func(a *verbs.DeviceAttr) { a.Software, a.Vectors = software, 1 }))
 			barePair(t, own, own)
 			pinned[software] = sdpnet.ReadStats().PinnedBytes
 		})

@@ -31,8 +31,12 @@ var building = make(chan struct{}, 4)
 
 // NewLink gives a resolved endpoint or a request its queue pair, with receives
 // posted. On success the link owns the endpoint.
-func NewLink(e *rdmacm.Endpoint, cfg *setup.Config) (*Link, error) {
-	building <- struct{}{}
+func NewLink(ctx context.Context, e *rdmacm.Endpoint, cfg *setup.Config) (*Link, error) {
+	select {
+	case building <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 	defer func() { <-building }()
 	d, err := e.Device()
 	if err != nil {

@@ -87,7 +87,7 @@ func TestRDMACancelLeavesNothing(t *testing.T) {
 			return func() {
 				// The kernel says nothing of a request until it is answered. The
 				// first step after it has heard of the withdrawal fails.
-				k, err := rdma.NewLink(r.Endpoint, &own)
+				k, err := rdma.NewLink(t.Context(), r.Endpoint, &own)
 				if err != nil {
 					r.Close()
 					assert.ErrorIs(t, err, syscall.EINVAL)
@@ -164,7 +164,7 @@ func TestRDMAListenerGoesDuringTheProof(t *testing.T) {
 			begin(t)
 			tcp, addr, nextRequest := listenSilently(t)
 			dial := startDial(t.Context(), addr.String())
-			k, err := rdma.NewLink(nextRequest().Endpoint, &own)
+			k, err := rdma.NewLink(t.Context(), nextRequest().Endpoint, &own)
 			require.NoError(t, err)
 			require.NoError(t, k.Accept(sdp.NewHello(k, &own).AppendAck(nil)))
 			leave(t, k, testnet.Accept(t, tcp))

@@ -54,7 +54,7 @@ func TestRDMABuffersGrowWithTraffic(t *testing.T) {
 }
 
 func TestRDMAInlineLimit(t *testing.T) {
-	begin(t)
+	begin(t, needSoftRoCE)
 	inlined := func(from, to *rdma.Link, size int) bool {
 		before := rdma.ReadCounters().InlineMessages
 		pass(t, from, to, strings.Repeat("i", size))
@@ -98,7 +98,7 @@ func TestRDMAWorkForEachMessage(t *testing.T) {
 
 func TestRDMACopyingRegistersOnlyArenas(t *testing.T) {
 	t.Setenv("SDPNET_ZEROCOPY", "off")
-	begin(t)
+	begin(t, needSoftRoCE)
 	before := sdpnet.ReadStats()
 	w, r := testnet.Pair(t, "rdma")
 	assert.Equal(t, before.Registrations+1, sdpnet.ReadStats().Registrations, "both ends fit in one arena")

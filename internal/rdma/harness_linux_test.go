@@ -30,6 +30,18 @@ func begin(t *testing.T, changes ...func(*testing.T)) {
 	t.Cleanup(func() { awaitNothingLeft(t) })
 }
 
+// These are for begin. They skip a test on a device that it cannot run on.
+
+func needSharedQueue(t *testing.T) {
+	attr := rdmacm.OpenDevices()[0].Attr
+	testenv.NeedFeature(t, "a shared receive queue", attr.MaxSRQ > 0 && !attr.IWARP)
+}
+
+func needSoftRoCE(t *testing.T) {
+	attr := rdmacm.OpenDevices()[0].Attr
+	testenv.NeedFeature(t, "the known features of Soft-RoCE", attr.Software && !attr.IWARP)
+}
+
 func awaitNothingLeft(t *testing.T) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
@@ -86,7 +98,7 @@ func linkTo(t *testing.T, remote netip.AddrPort, cfg setup.Config) *rdma.Link {
 }
 
 func newLink(t *testing.T, e *rdmacm.Endpoint, cfg setup.Config) *rdma.Link {
-	l, err := rdma.NewLink(e, &cfg)
+	l, err := rdma.NewLink(t.Context(), e, &cfg)
 	if err != nil {
 		e.Close() // or every later test would find it left over
 	}

@@ -80,7 +80,7 @@ func TestRDMALastOfTheAddressSpaceIsLeftToGo(t *testing.T) {
 		require.NoError(t, bindErr)
 		require.NoError(t, e.Resolve(t.Context(), addr))
 		var l *rdma.Link
-		if l, err = rdma.NewLink(e, &own); err == nil {
+		if l, err = rdma.NewLink(t.Context(), e, &own); err == nil {
 			defer l.Close(link.Abandon)
 		} else {
 			e.Close()

@@ -40,7 +40,7 @@ func hoard(t *testing.T) {
 }
 
 func TestRDMASharedQueueRefillsAtLowWater(t *testing.T) {
-	begin(t)
+	begin(t, needSharedQueue)
 	barePair(t, own, shared)
 	total, _ := rdma.SharedBuffers()
 	require.Equal(t, rdma.SRQStart, total)
@@ -49,7 +49,7 @@ func TestRDMASharedQueueRefillsAtLowWater(t *testing.T) {
 }
 
 func TestRDMASharedQueueKeepsUpWithItsLinks(t *testing.T) {
-	begin(t)
+	begin(t, needSharedQueue)
 	addr, _ := listenBare(t, anyPort(t))
 	for range rdma.SRQStart + 1 {
 		linkTo(t, addr, shared)
@@ -59,7 +59,7 @@ func TestRDMASharedQueueKeepsUpWithItsLinks(t *testing.T) {
 }
 
 func TestRDMAHoardersCannotEmptySharedQueue(t *testing.T) {
-	begin(t, smallSharedQueue)
+	begin(t, needSharedQueue, smallSharedQueue)
 	hoard(t)
 	hoard(t)
 	total, lent := rdma.SharedBuffers()
@@ -68,7 +68,7 @@ func TestRDMAHoardersCannotEmptySharedQueue(t *testing.T) {
 
 func TestRDMAStalledConnectionsStarveNoOther(t *testing.T) {
 	t.Setenv("SDPNET_SRQ", "1")
-	begin(t, smallSharedQueue)
+	begin(t, needSharedQueue, smallSharedQueue)
 	const size = 768 << 10
 	var readers []io.Reader
 	var writers []*testnet.Call
@@ -110,7 +110,7 @@ func TestRDMAWithoutSharedQueue(t *testing.T) {
 }
 
 func TestRDMABadSenderLosesItsOwnLink(t *testing.T) {
-	begin(t)
+	begin(t, needSharedQueue)
 	from, to := barePair(t, own, shared)
 
 	flooder, flooded := barePair(t, own, shared)
@@ -146,7 +146,7 @@ func TestRDMACompletionQueuesGrow(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			var tries atomic.Int32
-			begin(t, pretend(c.change), pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }), func(t *testing.T) {
+			begin(t, needSoftRoCE, pretend(c.change), pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }), func(t *testing.T) {
 				if c.refuse {
 					rdma.RefuseResize(t, &tries)
 				}
@@ -182,7 +182,7 @@ func TestRDMALinksAreSpreadOverQueues(t *testing.T) {
 
 // The device itself reports this one.
 func TestRDMAOverrunQueueEndsItsLinks(t *testing.T) {
-	begin(t, pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }))
+	begin(t, needSoftRoCE, pretend(func(a *verbs.DeviceAttr) { a.Vectors = 1 }))
 	from, to := barePair(t, own, own)
 	bystander, _ := barePair(t, own, own)
 	to.Choke(t, func(broken func() bool) {
@@ -211,7 +211,7 @@ func TestRDMAEventsReachTheLinksThatTheyHit(t *testing.T) {
 		{verbs.DeviceFatal, "device failed", true, true},
 	} {
 		t.Run(c.want, func(t *testing.T) {
-			begin(t)
+			begin(t, needSharedQueue)
 			peer, hit := barePair(t, own, shared)
 			sharerPeer, sharer := barePair(t, own, shared)
 			otherPeer, other := barePair(t, own, own)

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 
@@ -34,14 +35,14 @@ func TestTCPPicksRDMA(t *testing.T) {
 	one, two := guests(t)
 	server, port := one.serve(t, "peer echo", "")
 	for _, host := range []string{one.addr, one.addr6} {
-		for _, line := range connections(t, two.run(t, "peer dial -n 3 %s %s", patient, net.JoinHostPort(host, port))) {
+		for _, line := range connections(t, two.run(t, "peer dial -up -n 3 %s %s", patient, net.JoinHostPort(host, port))) {
 			f := strings.Fields(line)
 			assert.Equal(t, []string{"connected", "rdma", net.JoinHostPort(host, port)}, f[:3])
 			assert.Equal(t, strings.Join(f[1:4], " "), server.expect("accepted"), "both ends agree on the addresses")
 		}
 	}
 	assert.Contains(t, two.run(t, "SDPNET_TRANSPORTS=tcp peer dial %s:%s", one.addr, port), "connected tcp")
-	assert.Equal(t, 7, strings.Count(server.output(), "accepted"), "the proofs do not reach Accept")
+	assert.Equal(t, 7, strings.Count(server.output(), "accepted"), "no phantom client reaches Accept")
 }
 
 func TestPlainServerGetsTCP(t *testing.T) {
@@ -57,7 +58,9 @@ func TestPlainServerGetsTCP(t *testing.T) {
 func TestHostWithoutDeviceGetsTCP(t *testing.T) {
 	one, two := guests(t)
 	one.change(t, "rdma link delete rxe0", addDevice)
+	_, bound := one.serve(t, "peer echo", one.addr)
 	_, port := one.serve(t, "peer echo", "")
+	early := []string{port, bound} // listeners that must take up the adapter when it comes
 	lines := connections(t, two.run(t, "peer dial -n 2 %s:%s", one.addr, port))
 	assert.Regexp(t, "connected tcp.*did not answer over RDMA", lines[0])
 	assert.NotContains(t, lines[0], "remembered")
@@ -68,6 +71,11 @@ func TestHostWithoutDeviceGetsTCP(t *testing.T) {
 	strict := one.start(t, "peer dial -net rdma %s:%s", two.addr, port)
 	assert.Equal(t, 1, strict.wait())
 	assert.Contains(t, strict.output(), "rdma link add")
+
+	one.run(t, addDevice)
+	for _, port := range early {
+		two.run(t, "until peer dial -up %s:%s; do sleep 0.2; done", one.addr, port)
+	}
 }
 
 func TestPublicAddressGetsTCP(t *testing.T) {
@@ -108,9 +116,10 @@ func TestSquatterGetsNothing(t *testing.T) {
 	thief := one.start(t, "exec %s peer squat 0.0.0.0:%s", asNobody, port)
 	thief.expect("listening on")
 
-	assert.Regexp(t, "connected tcp.*did not show that it owns the TCP port", two.run(t, "peer dial -wait 5s %s:%s", one.addr, port))
+	assert.Equal(t, 1, two.start(t, "peer dial -net rdma -timeout 5s %s:%s", one.addr, port).wait())
 	assert.Equal(t, "nothing", thief.expect("outcome"))
 	assert.Regexp(t, "^0 ", owner.expect("ended"), "the challenge sends the owner no byte")
+	assert.Contains(t, two.run(t, "peer dial -wait 5s %s:%s", one.addr, port), "connected tcp")
 	assert.Equal(t, "100 <nil>", owner.expect("ended"))
 }
 
@@ -145,4 +154,64 @@ func TestWildcardServesEveryAdapter(t *testing.T) {
 	assert.Contains(t, server.expect("accepted"), "rdma "+second)
 	assert.Contains(t, two.run(t, "peer dial -net rdma %s:%s", one.addr, port), "connected rdma")
 	assert.Contains(t, server.expect("accepted"), "rdma "+one.addr)
+}
+
+func TestEveryWorkerOfAPortGetsRDMA(t *testing.T) {
+	one, two := guests(t)
+	port := newPort()
+	var workers []*job
+	for range 4 {
+		workers = append(workers, one.start(t, "exec peer echo -reuse :%d", port))
+	}
+	for _, w := range workers {
+		w.expect("listening on")
+	}
+	accepted := func(w *job) int { return strings.Count(w.output(), "accepted") }
+	dials := 0
+	for ; slices.ContainsFunc(workers, func(w *job) bool { return accepted(w) == 0 }); dials += 12 {
+		require.Less(t, dials, 120, "a worker gets no connection")
+		assert.Equal(t, 12, strings.Count(two.run(t, "peer dial -up -n 12 %s %s:%d", patient, one.addr, port), "connected rdma"))
+	}
+	for _, w := range workers {
+		dials -= accepted(w)
+	}
+	assert.Zero(t, dials, "no phantom client reaches Accept")
+}
+
+func TestSetuid(t *testing.T) {
+	const reason = "changed its user"
+	one, two := guests(t)
+	first, port := one.serve(t, "env SDPNET_DEBUG=1 peer echo -setuid first", "")
+	assert.Regexp(t, "connected tcp.*nothing serves that port", two.run(t, "peer dial %s %s:%s", patient, one.addr, port))
+	assert.Contains(t, first.output(), reason)
+
+	later, port := one.serve(t, "env SDPNET_DEBUG=1 peer echo -setuid prompted", "")
+	f := startFlow(t, two, "", one.addr, port)
+	f.reaches("rdma")
+	later.signal("USR1")
+	assert.Equal(t, "<nil>", later.expect("setuid"))
+	f.reaches("tcp")
+	assert.Contains(t, two.run(t, "peer dial %s %s:%s", patient, one.addr, port), "connected tcp")
+	f.finish()
+	assert.Contains(t, later.output(), reason)
+	one.change(t, "rdma link delete rxe0", addDevice) // which waits until the process has let go
+}
+
+// Soft-iWARP's connections are TCP connections, and it cannot share a port with ours.
+func TestSoftIWARP(t *testing.T) {
+	one, two := guests(t)
+	_, early := one.serve(t, "peer echo", "")
+	addSecondAdapters(t, "siw")
+	assert.Contains(t, one.run(t, "sdpcat devices"), "iwarp")
+
+	plain, port := one.serve(t, "peer echo -net plain", "")
+	assert.Regexp(t, "connected tcp.*iWARP", two.run(t, "peer dial %s %s:%s", patient, secondAddr, port))
+	assert.Equal(t, "100 <nil>", plain.expect("ended"))
+	assert.Equal(t, 1, strings.Count(plain.output(), "accepted"), "a plain server sees no handshake of ours")
+
+	_, anchored := one.serve(t, "peer echo", "")
+	_, direct := one.serve(t, "peer echo -net rdma", "")
+	for _, c := range [][2]string{{"tcp", early}, {"tcp", anchored}, {"rdma", direct}} {
+		assert.Contains(t, two.run(t, "peer dial -up -net %s %s %s:%s", c[0], patient, one.addr, c[1]), "connected rdma")
+	}
 }

@@ -15,15 +15,19 @@ import (
 	"net/netip"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 func init() {
@@ -35,7 +39,10 @@ type settings struct {
 	network, address string
 	keepAlive, wait  time.Duration
 	count, bulk      int
-	quiet            bool
+	quiet, up, reuse bool
+	tos, want        int
+	timeout          time.Duration
+	setuid           string
 	prompts          chan os.Signal // the test sends SIGUSR1 to say "go on"
 }
 
@@ -47,6 +54,12 @@ func parse(args []string) (s settings) {
 	fs.IntVar(&s.count, "n", 1, "connections")
 	fs.IntVar(&s.bulk, "bulk", 0, "how many of them also carry bulk data")
 	fs.BoolVar(&s.quiet, "q", false, "")
+	fs.BoolVar(&s.up, "up", false, "use each connection until it is on RDMA")
+	fs.BoolVar(&s.reuse, "reuse", false, "set SO_REUSEPORT")
+	fs.IntVar(&s.tos, "tos", 0, "IP_TOS")
+	fs.IntVar(&s.want, "want", 0, "how many connections must come to be on RDMA")
+	fs.DurationVar(&s.timeout, "timeout", 0, "of a dial")
+	fs.StringVar(&s.setuid, "setuid", "", `give up root "first", or when "prompted"`)
 	_ = fs.Parse(args)
 	s.address, s.prompts = fs.Arg(0), make(chan os.Signal, 1)
 	signal.Notify(s.prompts, syscall.SIGUSR1)
@@ -57,9 +70,22 @@ func parse(args []string) (s settings) {
 const patient = "-wait 1m"
 
 func (s settings) dial() (net.Conn, error) {
-	d := sdpnet.Dialer{KeepAlive: s.keepAlive, Options: sdpnet.Options{HandshakeTimeout: s.wait}}
+	d := sdpnet.Dialer{KeepAlive: s.keepAlive, Timeout: s.timeout, Control: s.control, Options: sdpnet.Options{HandshakeTimeout: s.wait}}
 	return d.Dial(s.network, s.address)
 }
+
+func (s settings) control(_, _ string, raw syscall.RawConn) (err error) {
+	return errors.Join(raw.Control(func(fd uintptr) {
+		if s.reuse {
+			err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
+		}
+		if s.tos != 0 && err == nil {
+			err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_TOS, s.tos)
+		}
+	}), err)
+}
+
+const nobody = 65534
 
 // pinned is the kernel's count, in KiB.
 func pinned() (kib int) {
@@ -92,10 +118,15 @@ func watchPinned() func() int {
 // echo serves until it is killed, and reports its pinned memory when prompted.
 func echo(args []string) error {
 	s := parse(args)
-	lc := sdpnet.ListenConfig{KeepAlive: s.keepAlive}
+	lc := sdpnet.ListenConfig{KeepAlive: s.keepAlive, Control: s.control}
 	listen := lc.Listen
 	if s.network == "plain" {
 		s.network, listen = "tcp", new(net.ListenConfig).Listen
+	}
+	if s.setuid == "first" {
+		if err := syscall.Setuid(nobody); err != nil {
+			return err
+		}
 	}
 	l, err := listen(context.Background(), s.network, s.address)
 	if err != nil {
@@ -104,6 +135,9 @@ func echo(args []string) error {
 	peak := watchPinned()
 	go func() {
 		for range s.prompts {
+			if s.setuid == "prompted" {
+				testenv.Say("setuid", syscall.Setuid(nobody))
+			}
 			testenv.Say("pinned", peak(), pinned())
 		}
 	}()
@@ -121,6 +155,9 @@ func echo(args []string) error {
 			n, err := io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 64<<10))
 			if !s.quiet || err != nil {
 				testenv.Say("ended", n, err)
+			}
+			if why := passedOver(c); strings.Contains(why, "memlock") {
+				testenv.Say("why", why)
 			}
 		}()
 	}
@@ -151,6 +188,43 @@ func passedOver(c net.Conn) string {
 	return ""
 }
 
+func onRDMA(c net.Conn) bool {
+	info := sdpnet.InfoOf(c)
+	return info.Sending == sdpnet.RDMA && info.Paths.RDMA.Received > 0
+}
+
+// moveUp has zeros echoed until they travel over RDMA.
+func moveUp(c net.Conn) error {
+	for zeros := make([]byte, 10); !onRDMA(c); time.Sleep(5 * time.Millisecond) {
+		if _, plain := c.(*net.TCPConn); plain {
+			return errors.New("the connection is plain: " + passedOver(c))
+		}
+		if _, err := c.Write(zeros); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(c, zeros); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// carryOnRDMA has a MiB echoed until all of one has travelled over RDMA.
+func carryOnRDMA(c net.Conn) error {
+	for id := uint32(0); ; id++ {
+		before := sdpnet.InfoOf(c).Paths.TCP
+		if err := testnet.RoundTrip(c, id, 1<<20); err != nil || sdpnet.InfoOf(c).Paths.TCP == before {
+			return err
+		}
+		if moves := sdpnet.InfoOf(c).Moves; len(moves) > 6 {
+			return fmt.Errorf("the stream bounces: %v", moves)
+		}
+		if err := moveUp(c); err != nil {
+			return err
+		}
+	}
+}
+
 // dial makes connections one after another, and says how each went.
 func dial(args []string) error {
 	s := parse(args)
@@ -161,7 +235,13 @@ func dial(args []string) error {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(exchange(c, 100), c.Close()); err != nil {
+		if s.up {
+			err = moveUp(c)
+		}
+		if s.bulk > 0 && err == nil {
+			err = carryOnRDMA(c)
+		}
+		if err := errors.Join(err, exchange(c, 100), c.Close()); err != nil {
 			return err
 		}
 		testenv.Say("connected", sdpnet.TransportOf(c), c.RemoteAddr(), c.LocalAddr(), "in", took, passedOver(c))
@@ -201,45 +281,75 @@ func hold(args []string) error {
 
 const progressEvery = 20
 
-// many opens connections that all stay open, uses each twice, and closes them.
+// each runs f for every connection at once.
+func each(conns []net.Conn, f func(i int, c net.Conn) error) error {
+	errs := make([]error, len(conns))
+	var wg sync.WaitGroup
+	for i, c := range conns {
+		wg.Go(func() { errs[i] = f(i, c) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// many opens connections that all stay open: direct ones in turn, and anchored ones
+// at once. It uses them until enough are on RDMA and no more come, and closes them.
 // Then it waits for its pinned memory to go, and dials once more.
 func many(args []string) error {
 	s := parse(args)
-	peak := watchPinned()
-	conns, kinds, why := make([]net.Conn, s.count), map[sdpnet.Transport]int{}, ""
-	for i := range conns {
-		c, err := s.dial()
-		if err != nil {
-			return fmt.Errorf("connection %d: %w", i, err)
-		}
-		conns[i] = c
-		kinds[sdpnet.TransportOf(c)]++
-		if why == "" {
-			why = passedOver(c)
-		}
-		size := 100
-		if i < s.bulk {
-			size = 128 << 10
-		}
-		if err := exchange(c, size); err != nil {
+	peak, conns := watchPinned(), make([]net.Conn, s.count)
+	open := func(i int) (err error) {
+		if conns[i], err = s.dial(); err != nil {
 			return fmt.Errorf("connection %d: %w", i, err)
 		}
 		if (i+1)%progressEvery == 0 {
 			testenv.Say("opened", i+1)
 		}
+		return nil
 	}
-	errs := make([]error, len(conns))
-	for round, use := range []func(net.Conn) error{func(c net.Conn) error { return exchange(c, 3000) }, net.Conn.Close} {
-		var wg sync.WaitGroup
-		for i, c := range conns {
-			wg.Go(func() { errs[i] = use(c) })
-		}
-		if wg.Wait(); errors.Join(errs...) != nil {
-			return fmt.Errorf("round %d: %w", round, errors.Join(errs...))
+	start := time.Now()
+	if s.network == "tcp" {
+		if err := each(conns, func(i int, _ net.Conn) error { return open(i) }); err != nil {
+			return err
 		}
 	}
-	testenv.Say("counts", kinds[sdpnet.RDMA], kinds[sdpnet.TCP], peak())
-	testenv.Say("why", why)
+	dialed, chosen := time.Since(start), 0
+	for i := range conns {
+		if conns[i] == nil {
+			if err := open(i); err != nil {
+				return err
+			}
+		}
+		if sdpnet.TransportOf(conns[i]) == sdpnet.RDMA {
+			chosen++
+		}
+		if i < s.bulk {
+			if err := exchange(conns[i], 128<<10); err != nil {
+				return fmt.Errorf("connection %d: %w", i, err)
+			}
+		}
+	}
+	up := 0
+	for grew := time.Now(); up < s.want || up < s.count && time.Since(grew) < 3*time.Second; time.Sleep(200 * time.Millisecond) {
+		behind := slices.DeleteFunc(slices.Clone(conns), onRDMA)
+		if now := s.count - len(behind); now > up {
+			up, grew = now, time.Now()
+		}
+		if err := each(behind, func(_ int, c net.Conn) error { return exchange(c, 100) }); err != nil {
+			return err
+		}
+	}
+	testenv.Say("times", dialed, time.Since(start))
+	if i := slices.IndexFunc(conns, func(c net.Conn) bool { return strings.Contains(passedOver(c), "memlock") }); i >= 0 {
+		testenv.Say("why", passedOver(conns[i]))
+	}
+	err := errors.Join(
+		each(conns, func(_ int, c net.Conn) error { return exchange(c, 3000) }),
+		each(conns, func(_ int, c net.Conn) error { return c.Close() }))
+	if err != nil {
+		return err
+	}
+	testenv.Say("counts", chosen, up, peak())
 	for pinned() > 0 || sdpnet.ReadStats().PinnedBytes > 0 {
 		time.Sleep(100 * time.Millisecond)
 	}
@@ -248,7 +358,7 @@ func many(args []string) error {
 	if err != nil {
 		return err
 	}
-	testenv.Say("again", sdpnet.TransportOf(c))
+	testenv.Say("again", sdpnet.TransportOf(c), moveUp(c))
 	return c.Close()
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -128,6 +129,56 @@ func TestWiresharkReadsTheMessages(t *testing.T) {
 
 	for _, p := range c.packets("tcp.len > 0", "ip.src", "tcp.len") {
 		assert.Equal(t, packet{"ip.src": one.addr, "tcp.len": "16"}, p, "TCP carries only the listener's proof")
+	}
+}
+
+func TestTrafficClassOnTheWire(t *testing.T) {
+	one, two := guests(t)
+	for name, c := range map[string]struct{ env, flags, dscp string }{
+		"option": {"env SDPNET_TRAFFIC_CLASS=104", "-net rdma", "26"},
+		"socket": {"", "-tos 72", "18"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, port := one.serve(t, c.env+" peer echo "+c.flags, one.addr)
+			capture := startCapture(t)
+			two.run(t, "%s peer dial -up %s %s %s:%s", c.env, c.flags, patient, one.addr, port)
+			seen := map[string]bool{}
+			for _, p := range capture.packets("ip && infiniband.bth.opcode <= 17", "ip.src", "ip.dsfield.dscp") {
+				seen[p["ip.src"]+" "+p["ip.dsfield.dscp"]] = true
+			}
+			assert.Equal(t, map[string]bool{one.addr + " " + c.dscp: true, two.addr + " " + c.dscp: true}, seen)
+		})
+	}
+}
+
+func TestReleasedPeers(t *testing.T) {
+	one, two := guests(t)
+	bin := filepath.Join(pair.dir, "sdpcats")
+	require.NoError(t, os.Mkdir(bin, 0o755))
+	text, err := exec.Command("../../scripts/released", "sdpcats", bin).CombinedOutput()
+	require.NoError(t, err, "%s", text)
+	const size = 200_000
+	up, upSum := randomFile(t, size)
+	down, downSum := randomFile(t, size)
+	networks := []string{"tcp", "sdp", "rdma"}
+	for server, client := range map[string]string{"released": "current", "current": "released"} {
+		for _, served := range networks {
+			for _, dialed := range networks {
+				t.Run(fmt.Sprint(client, " ", dialed, " to ", server, " ", served), func(t *testing.T) {
+					port := newPort()
+					listener := one.start(t, "%s/%s -v -net %s -l %d <%s | sha256sum", bin, server, served, port, down)
+					listener.expect("listening on")
+					said := two.run(t, "SDPNET_HANDSHAKE_TIMEOUT=1m %s/%s -v -net %s %s %d <%s | sha256sum", bin, client, dialed, one.addr, port, up)
+					assert.Contains(t, said, downSum)
+					assert.Contains(t, listener.succeeds(), upSum)
+					if server == "released" && served == "tcp" && dialed == "tcp" {
+						assert.Contains(t, said, " over tcp")
+					} else {
+						assert.Contains(t, said, " over rdma")
+					}
+				})
+			}
+		}
 	}
 }
 

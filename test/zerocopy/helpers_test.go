@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -18,13 +19,22 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
+func testedAdapter(t *testing.T) sdpnet.Adapter {
+	adapter, err := sdpnet.AdapterFor(netip.MustParseAddr(testenv.Host(t, "rdma")))
+	require.NoError(t, err)
+	return adapter
+}
+
 // withAndWithoutWindows runs f as on both kinds of device.
 func withAndWithoutWindows(t *testing.T, f func(t *testing.T, windows bool)) {
-	testenv.Host(t, "rdma")
+	adapter := testedAdapter(t)
 	defer rdma.NoWindows.Store(false)
 	for name, windows := range map[string]bool{"windows": true, "regions": false} {
 		rdma.NoWindows.Store(!windows)
-		t.Run(name, func(t *testing.T) { f(t, windows) })
+		t.Run(name, func(t *testing.T) {
+			testenv.NeedFeature(t, "memory windows", adapter.MemoryWindows || !windows)
+			f(t, windows)
+		})
 	}
 }
 
@@ -33,6 +43,7 @@ func inEveryMode(t *testing.T, f func(p *pair)) {
 	withAndWithoutWindows(t, func(t *testing.T, windows bool) {
 		for _, mode := range []sdpnet.ZeroCopyMode{sdpnet.ZeroCopyRead, sdpnet.ZeroCopyWrite} {
 			t.Run(mode.String(), func(t *testing.T) {
+				testenv.NeedFeature(t, "RDMA reads that we can use", mode != sdpnet.ZeroCopyRead || testedAdapter(t).Ports[0].Fabric != "iwarp")
 				p := connect(t, sdpnet.Options{ZeroCopy: mode})
 				p.windows = windows
 				f(p)

@@ -60,14 +60,14 @@ func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
 	require.NoError(t, err)
 	require.NoError(t, ep.Resolve(t.Context(), listener.Addr()))
 	r := &rogue{T: t}
-	r.link, err = rdma.NewLink(ep, cfg)
+	r.link, err = rdma.NewLink(t.Context(), ep, cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { r.link.Close(link.Abandon) })
 	dialing := testnet.Go(func() error {
 		_, err := r.link.Connect(t.Context(), nil)
 		return err
 	})
-	l, err := rdma.NewLink((<-requests).Endpoint, cfg)
+	l, err := rdma.NewLink(t.Context(), (<-requests).Endpoint, cfg)
 	require.NoError(t, err)
 	require.NoError(t, l.Accept(nil))
 	require.NoError(t, dialing.Wait(t))

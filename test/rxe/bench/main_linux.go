@@ -33,9 +33,11 @@ type row struct {
 func rows() []row {
 	return []row{
 		{"ping-pong sdpnet", "µs", pingPong.measure},
+		{"ping-pong anchored", "µs", pingPong.anchored().measure},
 		{"ping-pong rstream", "µs", rstreamLatency},
 		{"ping-pong ib_send_lat", "µs", verbsLatency},
 		{"64KiB sdpnet", "MB/s", bulk.measure},
+		{"64KiB anchored", "MB/s", bulk.anchored().measure},
 		{"64KiB rstream", "MB/s", rstreamRate},
 		{"64KiB ib_send_bw", "MB/s", verbsRate},
 		{"64B coalesced", "writes/s", coalesced.measure},
@@ -48,6 +50,8 @@ var ratios = []struct{ ours, theirs, target string }{
 	{"ping-pong sdpnet", "ping-pong ib_send_lat", ""},
 	{"64KiB sdpnet", "64KiB rstream", "at least 1"},
 	{"64KiB sdpnet", "64KiB ib_send_bw", "at least 0.85"},
+	{"ping-pong anchored", "ping-pong sdpnet", "at most 1.05"},
+	{"64KiB anchored", "64KiB sdpnet", "at least 0.95"},
 	{"64B coalesced", "64B one send each", "at least 10"},
 }
 

@@ -3,8 +3,10 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet"
@@ -18,6 +20,10 @@ type workload struct {
 	Size    int
 	Echo    bool
 	NoDelay bool
+
+	// Anchored uses "tcp" in place of "rdma", which adds the cost of keeping bytes
+	// until they are acknowledged.
+	Anchored bool
 }
 
 var (
@@ -28,6 +34,18 @@ var (
 
 	workloads = []workload{pingPong, bulk, trickle, coalesced}
 )
+
+func (w workload) anchored() workload {
+	w.Anchored = true
+	return w
+}
+
+func (w workload) network() (string, sdpnet.Options) {
+	if w.Anchored { // on one host, it would choose shared memory
+		return "tcp", sdpnet.Options{Transports: []sdpnet.Transport{sdpnet.RDMA, sdpnet.TCP}, HandshakeTimeout: pair.Patience}
+	}
+	return "rdma", sdpnet.Options{}
+}
 
 // A job is one end of a workload. The dialer starts the listener.
 type job struct {
@@ -49,7 +67,7 @@ func (w workload) measure() (float64, error) {
 	switch {
 	case w.Echo:
 		return 1e6 / r.PerSecond(), err
-	case w == bulk:
+	case w.Size == bulk.Size:
 		return r.PerSecond() * float64(w.Size) / 1e6, err
 	}
 	return r.PerSecond(), err
@@ -77,7 +95,8 @@ func (j job) do(parent *bench.Parent) error {
 
 // serve sends its address, and then its counts whenever it is asked.
 func (j job) serve(parent *bench.Parent) error {
-	l, err := sdpnet.Listen("rdma", net.JoinHostPort(j.Host, "0"))
+	network, options := j.Workload.network()
+	l, err := (&sdpnet.ListenConfig{Options: options}).Listen(context.Background(), network, net.JoinHostPort(j.Host, "0"))
 	if err != nil {
 		return err
 	}
@@ -111,6 +130,7 @@ func (j job) drive(parent *bench.Parent) error {
 		m        = newMeter(j.Traced)
 		r        report
 		countErr error
+		conn     atomic.Pointer[net.Conn]
 	)
 	listenersWork := func() (w work) {
 		countErr = errors.Join(countErr, listener.Send(nil), listener.Receive(&w))
@@ -118,15 +138,17 @@ func (j job) drive(parent *bench.Parent) error {
 	}
 	load := bench.Load{Conns: 1, Size: j.Workload.Size, Window: bench.Window{
 		Length: j.Time,
-		Ready:  func() bool { return true },
+		Ready:  func() bool { c := conn.Load(); return c != nil && sdpnet.InfoOf(*c).Sending == sdpnet.RDMA },
 		Opened: func() { r.Listener, r.Dialer = listenersWork(), m.read() },
 		Closed: func() { r.Dialer, r.Listener = m.read().minus(r.Dialer), listenersWork().minus(r.Listener) },
 	}}
 	load.Dial = func(ctx context.Context) (net.Conn, error) {
-		c, err := new(sdpnet.Dialer).DialContext(ctx, "rdma", address)
+		network, options := j.Workload.network()
+		c, err := (&sdpnet.Dialer{Options: options}).DialContext(ctx, network, address)
 		if err != nil {
 			return nil, err
 		}
+		conn.Store(&c)
 		return c, c.(sdpnet.Conn).SetNoDelay(j.Workload.NoDelay)
 	}
 	if j.Workload.Echo {
@@ -136,6 +158,9 @@ func (j job) drive(parent *bench.Parent) error {
 	}
 	if err := errors.Join(err, countErr); err != nil {
 		return err
+	}
+	if moves := sdpnet.InfoOf(*conn.Load()).Moves; j.Workload.Anchored && len(moves) != 1 {
+		return fmt.Errorf("the stream did not stay on RDMA: %v", moves)
 	}
 	return parent.Send(r)
 }
