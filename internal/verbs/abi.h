@@ -225,7 +225,8 @@ struct abi_ibv_qp_attr {
 	uint64_t _paths[8];
 	uint8_t _b[8];
 	uint8_t min_rnr_timer;
-	uint8_t _c[7];
+	uint8_t port_num;
+	uint8_t _c[6];
 	uint32_t rate_limit;
 };
 
@@ -332,8 +333,12 @@ enum {
 	ABI_IBV_TRANSPORT_IWARP = 1,
 	ABI_IBV_LINK_LAYER_ETHERNET = 2,
 	ABI_IBV_QPT_RC = 2,
+	ABI_IBV_QPS_INIT = 1,
 	ABI_IBV_QPS_ERR = 6,
 	ABI_IBV_QP_STATE = 1,
+	ABI_IBV_QP_ACCESS_FLAGS = 1 << 3,
+	ABI_IBV_QP_PKEY_INDEX = 1 << 4,
+	ABI_IBV_QP_PORT = 1 << 5,
 	ABI_IBV_QP_MIN_RNR_TIMER = 1 << 15,
 	ABI_IBV_SRQ_LIMIT = 2,
 	ABI_IBV_MW_TYPE_2 = 2,

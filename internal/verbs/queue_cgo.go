@@ -86,7 +86,8 @@ func (q QP) Post(recvs []RecvWR, sends []SendWR) error {
 		(*C.struct_sdpnet_send)(unsafe.Pointer(unsafe.SliceData(sends))), C.int(len(sends))))
 }
 
-// CreateLoneQP makes the smallest queue pair, which belongs to no ID.
+// CreateLoneQP makes the smallest queue pair, which belongs to no ID. It is in the
+// INIT state, so it can be made to Fail.
 func (p PD) CreateLoneQP(cq CQ) (QP, error) {
 	var qp handle
 	err := errno(C.sdpnet_create_lone_qp(handle(p), handle(cq), &qp))

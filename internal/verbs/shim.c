@@ -321,7 +321,14 @@ int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle *qp)
 	struct abi_ibv_qp_init_attr init = {
 		.send_cq = P(cq), .recv_cq = P(cq), .cap = {1, 1, 1, 1, 0}, .qp_type = ABI_IBV_QPT_RC,
 	};
-	return created(ibv_create_qp(P(pd), &init), qp);
+	struct abi_ibv_qp_attr attr = {.qp_state = ABI_IBV_QPS_INIT, .port_num = 1};
+	int result = created(ibv_create_qp(P(pd), &init), qp);
+	if (result)
+		return result;
+	result = status(ibv_modify_qp(P(*qp), &attr, ABI_IBV_QP_STATE | ABI_IBV_QP_ACCESS_FLAGS | ABI_IBV_QP_PKEY_INDEX | ABI_IBV_QP_PORT));
+	if (result)
+		ibv_destroy_qp(P(*qp));
+	return result;
 }
 
 void sdpnet_detach_qp(sdpnet_handle id) { AS(rdma_cm_id, id)->qp = NULL; }
