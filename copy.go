@@ -22,15 +22,7 @@ func WriteBuffers(c net.Conn, bufs *net.Buffers) (int64, error) {
 		return bufs.WriteTo(c)
 	}
 	n, err := h.carrier.WriteBuffers(*bufs)
-	for left := n; len(*bufs) > 0; *bufs = (*bufs)[1:] {
-		first := &(*bufs)[0]
-		if len(*first) > left {
-			*first = (*first)[left:]
-			break
-		}
-		left -= len(*first)
-		*first = nil
-	}
+	stream.Consume((*[][]byte)(bufs), n)
 	return int64(n), h.opError("writev", "writev", err)
 }
 

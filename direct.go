@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/cm"
+	"github.com/sdpnet/sdpnet/internal/anchor"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
@@ -71,7 +72,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 		if err := user.control(ctx, network, address, socket); err != nil {
 			return err
 		}
-		remote, err := candidate(network, address)
+		remote, err := anchor.Candidate(network, address)
 		if err != nil {
 			return err
 		}

@@ -7,6 +7,8 @@ import (
 	"time"
 	"weak"
 
+	"github.com/sdpnet/sdpnet/internal/hooked"
+	"github.com/sdpnet/sdpnet/internal/inspect"
 	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
@@ -85,7 +87,16 @@ func InfoOf(c net.Conn) Info {
 		st.Paths[t] = stream.PathBytes{Sent: st.Counters.BytesSent, Received: st.Counters.BytesReceived}
 		return infoFrom(st, c.shmMiss)
 	case *net.TCPConn:
-		m = recall(c)
+		known := hooked.ConnOf(c)
+		if known == nil {
+			m = recall(c)
+			break
+		}
+		var st stream.Status
+		if m = hooked.ReadReport(known.Report(), &st); known.HasStream() {
+			st.Why = m[st.Offered]
+			return infoFrom(st, m[SHM])
+		}
 	case *net.UnixConn:
 		m = recall(c)
 	}
@@ -115,7 +126,7 @@ var reasons sync.Map
 func remember(c net.Conn, m *setup.Misses) {
 	switch c := c.(type) {
 	case *net.TCPConn:
-		countPlain(m)
+		inspect.NotePlain(m.Causes())
 		rememberFor(c, m)
 	case *net.UnixConn:
 		rememberFor(c, m)

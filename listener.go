@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/hooked"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/poller"
 	"github.com/sdpnet/sdpnet/internal/setup"
@@ -80,7 +81,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	tcp, err := lc.plain().Listen(ctx, plain, address)
+	tcp, err := lc.plain().Listen(hooked.Exempt(ctx), plain, address)
 	if err != nil {
 		if op, ok := errors.AsType[*net.OpError](err); ok {
 			op.Net = network
@@ -106,6 +107,7 @@ func (lc *ListenConfig) Upgrade(l *net.TCPListener) (net.Listener, error) {
 	if err := l.SetDeadline(time.Time{}); err != nil {
 		return nil, err
 	}
+	hooked.Release(l)
 	return lc.upgrade(l, "tcp", cfg)
 }
 

@@ -6,12 +6,12 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/internal/hooked"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
@@ -87,6 +87,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		defer cancel()
 	}
 
+	ctx = hooked.Exempt(ctx)
 	call := dial{Dialer: d, cfg: cfg, network: network, plainNetwork: plain}
 	var c net.Conn
 	switch {
@@ -156,7 +157,7 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 		if err := user.control(ctx, network, address, socket); err != nil {
 			return err
 		}
-		if remote, err := candidate(network, address); err == nil {
+		if remote, err := anchor.Candidate(network, address); err == nil {
 			plan := anchor.Prepare(ctx, socket, remote, cfg)
 			mu.Lock()
 			defer mu.Unlock()
@@ -208,20 +209,4 @@ func (d *Dialer) control(ctx context.Context, network, address string, socket sy
 		return d.Control(network, address, socket)
 	}
 	return nil
-}
-
-// candidate turns the arguments of a Control function into the address that the
-// kernel would connect to.
-func candidate(network, address string) (netip.AddrPort, error) {
-	if strings.HasPrefix(address, ":") {
-		address = "0.0.0.0" + address
-	}
-	a, err := netip.ParseAddrPort(address)
-	ip := a.Addr().Unmap()
-	if ip.IsUnspecified() {
-		if ip = netip.AddrFrom4([4]byte{127, 0, 0, 1}); network == "tcp6" {
-			ip = netip.IPv6Loopback()
-		}
-	}
-	return netip.AddrPortFrom(ip, a.Port()), err
 }

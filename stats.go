@@ -3,12 +3,10 @@ package sdpnet
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/inspect"
 	"github.com/sdpnet/sdpnet/internal/meter"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/physreg"
 )
 
@@ -107,17 +105,4 @@ func ReadStats() Stats {
 		PinnedBytes:   pinned,
 		Registrations: registrations,
 	}
-}
-
-// countPlain counts a connection that is a *net.TCPConn, for those reasons.
-func countPlain(m *setup.Misses) {
-	cause := func(err error) string {
-		if u, ok := errors.AsType[*setup.Unavailable](err); ok {
-			return u.Cause
-		} else if err != nil {
-			return err.Error()
-		}
-		return ""
-	}
-	inspect.NotePlain(inspect.Cause{cmp.Or(cause(m[SHM]), "it was not tried"), cause(m[RDMA])})
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/sdpnet/sdpnet/internal/hooked"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
@@ -47,6 +48,9 @@ func TransportOf(c net.Conn) Transport {
 	case *anchoredConn:
 		return Transport(c.stream.Chosen())
 	case *net.TCPConn:
+		if known := hooked.ConnOf(c); known != nil {
+			return Transport(known.Chosen())
+		}
 		return TCP
 	}
 	return Other

@@ -3,6 +3,7 @@ package anchor
 import (
 	"context"
 	"net/netip"
+	"strings"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/host"
@@ -24,6 +25,22 @@ type Plan struct {
 	// unanchored is set if the listener is ours, but takes only direct dials on its
 	// fast paths.
 	unanchored *unanchored
+}
+
+// Candidate turns the arguments of a Control function into the address that the
+// kernel would connect to.
+func Candidate(network, address string) (netip.AddrPort, error) {
+	if strings.HasPrefix(address, ":") {
+		address = "0.0.0.0" + address
+	}
+	a, err := netip.ParseAddrPort(address)
+	ip := a.Addr().Unmap()
+	if ip.IsUnspecified() {
+		if ip = netip.AddrFrom4([4]byte{127, 0, 0, 1}); network == "tcp6" {
+			ip = netip.IPv6Loopback()
+		}
+	}
+	return netip.AddrPortFrom(ip, a.Port()), err
 }
 
 // Prepare looks for a listener of ours at remote, and marks the socket if there is

@@ -39,6 +39,8 @@ type Totals struct {
 	Listeners    int
 	Open, Opened [setup.Transports]uint64 // connections, by ConnRecord.Transport
 	Counters     meter.Counters           // of open and closed connections
+
+	closedBytes PathBytes
 }
 
 // A shard lists some of the connections. Having many keeps cores from queueing
@@ -48,6 +50,7 @@ type shard struct {
 	conns  []*ConnRecord
 	opened [setup.Transports]uint64
 	closed meter.Counters // the sum of those that have left conns
+	bytes  PathBytes      // likewise
 }
 
 var registry struct {
@@ -84,6 +87,7 @@ func (r *ConnRecord) Add() {
 func (r *ConnRecord) Remove() {
 	final := r.Source.Counters()
 	final.MemoryHeld = 0
+	bytes := r.pathBytes(final)
 	s := &registry.shards[r.shard]
 	s.mu.Lock()
 	last := len(s.conns) - 1
@@ -91,6 +95,7 @@ func (r *ConnRecord) Remove() {
 	s.conns[r.index], s.conns[last] = s.conns[last], nil
 	s.conns = s.conns[:last]
 	s.closed.Add(final)
+	s.bytes.add(bytes)
 	s.mu.Unlock()
 	registry.listed.Add(-1)
 	settleSoon()
@@ -181,6 +186,7 @@ func walk(visit func(*ConnRecord)) (t Totals) {
 		s.mu.Lock()
 		conns = append(conns[:0], s.conns...)
 		t.Counters.Add(s.closed)
+		t.closedBytes.add(s.bytes)
 		for transport, n := range s.opened {
 			t.Opened[transport] += n
 		}

@@ -37,8 +37,39 @@ type Process struct {
 	Listeners []Listener `json:"listeners"`
 	Conns     []Conn     `json:"conns"`
 
+	// Bytes counts what its fast connections, closed ones included, have sent and
+	// received. The first release leaves it out.
+	Bytes PathBytes `json:"bytes"`
+
 	// Stats is the root package's Stats. The first release leaves it out.
 	Stats json.RawMessage `json:"stats,omitempty"`
+}
+
+// PathBytes counts bytes by their path.
+type PathBytes struct {
+	TCP  uint64 `json:"tcp"`
+	SHM  uint64 `json:"shm"`
+	RDMA uint64 `json:"rdma"`
+}
+
+func (b *PathBytes) add(more PathBytes) {
+	b.TCP += more.TCP
+	b.SHM += more.SHM
+	b.RDMA += more.RDMA
+}
+
+// pathBytes splits the bytes in c, which are r's latest counters.
+func (r *ConnRecord) pathBytes(c meter.Counters) (b PathBytes) {
+	all := c.BytesSent + c.BytesReceived
+	if anchored, ok := r.Source.(interface{ AnchorBytes() uint64 }); ok {
+		b.TCP = min(anchored.AnchorBytes(), all)
+	}
+	if r.Transport.Remote() {
+		b.RDMA = all - b.TCP
+	} else {
+		b.SHM = all - b.TCP
+	}
+	return b
 }
 
 // Listener describes a listener.
@@ -96,7 +127,12 @@ func describe() Process {
 	for _, r := range listeners() {
 		p.Listeners = append(p.Listeners, r.Describe())
 	}
-	walk(func(r *ConnRecord) { p.Conns = append(p.Conns, r.describe()) })
+	totals := walk(func(r *ConnRecord) {
+		c := r.describe()
+		p.Conns = append(p.Conns, c)
+		p.Bytes.add(r.pathBytes(c.Counters))
+	})
+	p.Bytes.add(totals.closedBytes)
 	return p
 }
 

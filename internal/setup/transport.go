@@ -1,5 +1,10 @@
 package setup
 
+import (
+	"cmp"
+	"errors"
+)
+
 // Transport is what carries a stream's bytes. Its values are those of
 // sdpnet.Transport.
 type Transport uint8
@@ -40,3 +45,16 @@ type Misses [Transports]error
 
 // Missed returns the misses of a connection that can use no fast transport.
 func Missed(why error) Misses { return Misses{SHM: why, RDMA: why} }
+
+// Causes returns why not shared memory and why not RDMA, without the details.
+func (m *Misses) Causes() [2]string {
+	cause := func(err error) string {
+		if u, ok := errors.AsType[*Unavailable](err); ok {
+			return u.Cause
+		} else if err != nil {
+			return err.Error()
+		}
+		return ""
+	}
+	return [2]string{cmp.Or(cause(m[SHM]), "it was not tried"), cause(m[RDMA])}
+}

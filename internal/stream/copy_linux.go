@@ -10,6 +10,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/hooked"
 )
 
 // rawStream returns the descriptor of v if a read or write on it is all that
@@ -25,6 +27,9 @@ func rawStream(v any) syscall.RawConn {
 	}
 	sc, ok := v.(syscall.Conn)
 	if !ok {
+		return nil
+	}
+	if known := hooked.ConnOf(sc); known != nil && known.HasStream() {
 		return nil
 	}
 	raw, err := sc.SyscallConn()

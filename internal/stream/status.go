@@ -87,6 +87,9 @@ func (s *Stream) Counters() meter.Counters {
 	return s.withAnchor(s.linkCounters())
 }
 
+// AnchorBytes counts the program's bytes on the anchor, in both directions.
+func (s *Stream) AnchorBytes() uint64 { return s.history.sent.Load() + s.history.received.Load() }
+
 func (s *Stream) linkCounters() meter.Counters {
 	n := s.history.past
 	if s.leg != nil {

@@ -103,6 +103,19 @@ func (s *Stream) WriteBuffers(bufs [][]byte) (n int, err error) {
 	return n, err
 }
 
+// Consume takes n bytes that have been written off the front of bufs.
+func Consume(bufs *[][]byte, n int) {
+	for left := n; len(*bufs) > 0; *bufs = (*bufs)[1:] {
+		first := &(*bufs)[0]
+		if len(*first) > left {
+			*first = (*first)[left:]
+			break
+		}
+		left -= len(*first)
+		*first = nil
+	}
+}
+
 // writeStep sends some of p.
 func (s *Stream) writeStep(p []byte) (n int, err error) {
 	o := &s.out

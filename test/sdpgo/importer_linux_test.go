@@ -1,0 +1,101 @@
+package sdpgo
+
+import (
+	"bytes"
+	"crypto/rand"
+	"encoding/json"
+	"io"
+	"os/exec"
+	"path/filepath"
+	"testing"
+	"testing/fstest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+)
+
+// importerReport is what testdata/importer says at its end.
+type importerReport struct {
+	Transport, PlainDialer sdpnet.Transport
+	Hooked, Own, Plain     sdpnet.Info
+}
+
+// relayThrough sends a payload each way through an importer, once the connection to
+// its hooked listener is on shared memory.
+func relayThrough(t *testing.T, program, way, ownNetwork string) (report importerReport) {
+	cmd := exec.CommandContext(t.Context(), program, way)
+	cmd.Stderr = t.Output()
+	input, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	output, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() })
+	said := json.NewDecoder(output)
+	var addresses [2]string
+	require.NoError(t, said.Decode(&addresses))
+
+	var ends [2]sdpnet.Conn
+	for i, network := range []string{"tcp", ownNetwork} {
+		c, err := sdpnet.Dial(network, addresses[i])
+		require.NoError(t, err)
+		defer c.Close()
+		require.NoError(t, c.SetDeadline(time.Now().Add(2*testenv.Patience())))
+		ends[i] = c.(sdpnet.Conn)
+	}
+	echoed := make(chan error, 1)
+	go func() {
+		_, err := io.Copy(ends[1], ends[1])
+		ends[1].Close()
+		echoed <- err
+	}()
+	p := &peer{Conn: ends[0]}
+	p.awaitSHM(t)
+	payload := make([]byte, payloadSize)
+	rand.Read(payload)
+	assert.True(t, bytes.Equal(payload, p.roundTrip(t, payload)))
+	require.NoError(t, <-echoed)
+	shm := sdpnet.InfoOf(p.Conn).Paths.SHM
+	assert.Greater(t, min(shm.Sent, shm.Received), uint64(payloadSize))
+
+	input.Close()
+	require.NoError(t, said.Decode(&report))
+	return report
+}
+
+var importer = buildOnce("./testdata/importer", sdpgo)
+
+func TestProgramThatImportsTheLibrary(t *testing.T) {
+	for _, way := range []string{"Listen", "Upgrade"} {
+		t.Run(way, func(t *testing.T) {
+			r := relayThrough(t, importer(t), way, "tcp")
+			assert.Equal(t, sdpnet.SHM, r.Transport)
+			assert.Greater(t, r.Hooked.Paths.SHM.Received, uint64(payloadSize))
+			assert.NotEmpty(t, r.Hooked.Moves)
+			assert.Equal(t, sdpnet.SHM, r.Own.Transport)
+			assert.NotZero(t, r.Own.Paths.SHM.Received)
+
+			assert.Equal(t, sdpnet.TCP, r.PlainDialer, "the library's options hold")
+			assert.Equal(t, sdpnet.TCP, r.Plain.Transport)
+			require.NotEmpty(t, r.Plain.PassedOver)
+			assert.Equal(t, "the peer dialed without it", r.Plain.PassedOver[0].Cause)
+		})
+	}
+}
+
+func TestProgramThatImportsTheReleasedLibrary(t *testing.T) {
+	needSlowTests(t)
+	released := run(t, ".", nil, "../../scripts/released", "source")
+	dir := folderOf(t, fstest.MapFS{
+		"main.go": {Data: read(t, "testdata/importer/main.go")},
+		"go.work": text("go 1.26.0\nuse .\nuse " + released),
+		"go.mod":  text("module example.test/importer\n\ngo 1.26.0\n"),
+	})
+	run(t, dir, nil, sdpgo(t), "build")
+	r := relayThrough(t, filepath.Join(dir, "importer"), "Listen", "shm")
+	assert.Equal(t, sdpnet.SHM, r.Own.Transport)
+}
