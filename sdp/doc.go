@@ -18,8 +18,8 @@
 //
 // Link buffers are few and are released in order. When the peer is stuck and
 // the application has not read for a millisecond, unread bytes move to the heap,
-// which is called spilling, and their credit returns. As many as would fill the
-// next Read are spilled at once. The advertised window shrinks as that store nears
+// which is called spilling, and their credit returns. A link that holds far less than
+// a Read takes is spilled at once. The advertised window shrinks as that store nears
 // its limit.
 //
 // # Locking

@@ -156,9 +156,13 @@ func (c *Conn) spillIfBlocked() {
 	}
 }
 
-// shortOfNextRead reports whether the unread bytes would not fill the next Read.
+// shortOfNextRead reports whether the unread bytes fall short of the next Read.
+// Spilling costs a copy, so it begins only if they would not fill half of it.
 func (in *inbound) shortOfNextRead() bool {
-	missing := in.nextRead - in.spill.size
+	missing := in.nextRead / 2
+	if in.spill.size > 0 {
+		missing = in.nextRead - in.spill.size
+	}
 	for i := in.held.head; missing > 0 && i < len(in.held.items); i++ {
 		missing -= len(in.held.items[i].data)
 	}

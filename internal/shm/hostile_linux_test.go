@@ -35,17 +35,17 @@ func badSegments(t *testing.T) map[string]int {
 	file, err := os.Create(filepath.Join(t.TempDir(), "segment"))
 	require.NoError(t, err)
 	t.Cleanup(func() { file.Close() })
-	require.NoError(t, file.Truncate(int64(segmentSize)))
+	require.NoError(t, file.Truncate(int64(wholeSegment)))
 	a, b := socketPair(t)
 	t.Cleanup(func() {
 		unix.Close(a)
 		unix.Close(b)
 	})
 	return map[string]int{
-		"unsealed":   memfd(t, segmentSize, 0),
-		"shrinkable": memfd(t, segmentSize, unix.F_SEAL_GROW),
-		"short":      memfd(t, segmentSize-pageSize, sizeSeals),
-		"long":       memfd(t, 2*segmentSize, sizeSeals),
+		"unsealed":   memfd(t, wholeSegment, 0),
+		"shrinkable": memfd(t, wholeSegment, unix.F_SEAL_GROW),
+		"short":      memfd(t, wholeSegment-pageSize, sizeSeals),
+		"long":       memfd(t, 2*wholeSegment, sizeSeals),
 		"file":       int(file.Fd()),
 		"socket":     a,
 	}
@@ -54,7 +54,7 @@ func badSegments(t *testing.T) map[string]int {
 func TestBadFirstSegmentIsRefused(t *testing.T) {
 	segments := badSegments(t)
 	segments["none"] = -1
-	segments["read-only"] = memfd(t, segmentSize, sizeSeals|unix.F_SEAL_WRITE)
+	segments["read-only"] = memfd(t, wholeSegment, sizeSeals|unix.F_SEAL_WRITE)
 	for name, fd := range segments {
 		a, b := socketPair(t)
 		require.NoError(t, send(a, appendGreeting(nil, Route{}, 1), -1))
@@ -93,13 +93,13 @@ func checkWorks(t testing.TB, r *rig) {
 }
 
 func TestSegmentCannotBeResized(t *testing.T) {
-	seg, fd, err := newSegment()
+	seg, fd, err := newSegment(wholeSegment)
 	require.NoError(t, err)
-	defer seg.unmap()
+	defer seg.unmap(wholeSegment)
 	defer unix.Close(fd)
-	require.NoError(t, checkSegment(fd))
+	require.NoError(t, checkSegment(fd, wholeSegment))
 	require.ErrorIs(t, unix.Ftruncate(fd, 0), unix.EPERM)
-	require.ErrorIs(t, unix.Ftruncate(fd, int64(2*segmentSize)), unix.EPERM)
+	require.ErrorIs(t, unix.Ftruncate(fd, int64(2*wholeSegment)), unix.EPERM)
 }
 
 func TestSilentPeerIsNotWaitedFor(t *testing.T) {
@@ -237,7 +237,7 @@ func FuzzLayout(f *testing.F) {
 		seg := h.slot.block.seg
 		targets := [][]byte{
 			bytesOf(&seg.header.sides[0])[:cellSize+16], bytesOf(&seg.header.sides[1])[:cellSize+16],
-			bytesOf(&seg.controls)[:3*controlSize], bytesOf(h.out), bytesOf(h.out), bytesOf(h.in), h.outBulk[:4096],
+			bytesOf(&seg.controls)[:3*controlSize], bytesOf(h.out), bytesOf(h.out), bytesOf(h.in), h.ring.bytes[:4096],
 		}
 		for ; len(script) >= 8; script = script[8:] {
 			target := targets[int(script[0])%len(targets)]

@@ -1,6 +1,8 @@
 package shm
 
 import (
+	"errors"
+	"io"
 	"slices"
 	"time"
 
@@ -110,20 +112,10 @@ func (t *trunk) sweep() {
 	t.role.sweep()
 }
 
-// settleLeftover gives the ring budget of a closed link back once the peer has left
-// the slot too, which frees its pages. It reports whether nothing is left.
-func (t *trunk) settleLeftover(s *slot) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.freed || s.leftover.Load() == 0 {
-		return true
-	}
-	status := &s.control().status
-	if status[t.side].ended.Load() != 0 && status[t.side.other()].ended.Load() == 0 {
-		return false
-	}
-	s.dropLeftover()
-	return true
+// peerGone reports whether the peer will read no more. A trunk that has failed at
+// our end is no sign of that.
+func (l *Link) peerGone() bool {
+	return l.theirs.ended.Load() != 0 || l.trunk.dead.Load() && errors.Is(l.trunk.cause, io.EOF)
 }
 
 // trim gives back the link's pages if it has sent nothing since the last sweep.
@@ -134,7 +126,7 @@ func (l *Link) trim() bool {
 		u.sentAtSweep, u.tries = l.sent, 0
 		return false
 	}
-	if released := l.peerReleased.Load(); released != l.sent && !l.ended() {
+	if released := l.peerReleased.Load(); released != l.sent && !l.peerGone() {
 		// The peer's engine takes in what nobody is reading, if asked.
 		if u.tries++; u.tries <= trimTries {
 			l.Nudge()
@@ -152,16 +144,13 @@ func (l *Link) trim() bool {
 	// A link with light traffic keeps the page of its next cell, which spares each
 	// end a fault for a message that comes now and then.
 	cells := bytesOf(l.out)
-	if next := int(l.sent%cellCount) * cellSize; l.ringSize == minRing {
+	if next := int(l.sent%cellCount) * cellSize; l.ring.size == minRing {
 		punch(cells[:next])
 		punch(cells[next+cellSize:])
 	} else {
 		punch(cells)
 	}
-	punch(bytesOf(l.outBulk))
+	l.shrinkRing()
 	*u = usage{}
-	ringBytes.Add(-int64(l.ringSize - minRing))
-	l.ringSize, l.head = minRing, nextLap(l.head)
-	l.tail = l.head
 	return true
 }

@@ -3,7 +3,8 @@ package shm
 import "sync/atomic"
 
 // A layout version names everything in this file, and the trunk's handshake.
-// Version 2 adds lanes and status.roomAt, in what version 1 leaves unused.
+// Version 2 adds lanes and status.roomAt, in what version 1 leaves unused, and
+// wide rings at the end of each segment.
 const (
 	oldestLayout = 1
 	newestLayout = 2
@@ -27,6 +28,11 @@ const (
 
 	maxMessage = 16 + 32<<10
 
+	// Each end has a few wide rings in a segment, which it lends to busy links.
+	wideRings = 4
+	wideSize  = 1 << 20
+	wideShift = 24 // where a cell's length has the number of the wide ring, from 1
+
 	slotsPerSegment = 64 // one word of the ready set
 	maxSegments     = 512
 )
@@ -49,6 +55,7 @@ type segment struct {
 	_        [pageAlign/2 - slotsPerSegment*controlSize]byte
 	cells    [slotsPerSegment][2][cellCount]cell // by writer
 	bulk     [slotsPerSegment][2][bulkSize]byte  // by writer
+	wide     [2][wideRings][wideSize]byte        // by writer; not mapped under layout 1
 }
 
 const (

@@ -24,20 +24,17 @@ type Link struct {
 
 	// Sending. Message 0 each way is the handshake's.
 	out      *[cellCount]cell
-	outBulk  *[bulkSize]byte
 	sent     uint32
-	ringSize uint32 // how much of the bulk ring it may use
-	head     uint32 // the bulk position after the last message
-	tail     uint32 // the bulk position of the oldest that may be in use
-	tailSeen uint32 // peerReleased when tail was worked out
+	ring     bulkRing
+	tailSeen uint32 // peerReleased when the ring's tail was worked out
 	reserved uint32 // the bulk position of the reservation
 	inBulk   bool   // the reservation is in the bulk ring
 
 	// Receiving.
-	in       *[cellCount]cell
-	inBytes  *[bulkSize]byte
-	received uint32
-	freed    uint32
+	in         *[cellCount]cell
+	inBulkRing []byte
+	received   uint32
+	freed      uint32
 
 	// What a goroutine that waits without the engine's lock is looking for.
 	spinFor, sleepFor watch
@@ -70,14 +67,16 @@ var (
 func newLink(t *trunk, s *slot, generation uint32) *Link {
 	us, them, i := t.side, t.side.other(), s.index%slotsPerSegment
 	ctl, seg := s.control(), s.block.seg
-	return &Link{
+	l := &Link{
 		trunk: t, slot: s, entry: s.block.lane.entry, stamp: uint64(generation) << 32,
 		ours: &ctl.status[us], theirs: &ctl.status[them],
 		released: &ctl.progress[us].released, peerReleased: &ctl.progress[them].released,
-		out: &seg.cells[i][us], outBulk: &seg.bulk[i][us],
-		in: &seg.cells[i][them], inBytes: &seg.bulk[i][them],
-		sent: 1, received: 1, freed: 1, ringSize: minRing,
+		out: &seg.cells[i][us],
+		in:  &seg.cells[i][them], inBulkRing: bytesOf(&seg.bulk[i][them]),
+		sent: 1, received: 1, freed: 1,
 	}
+	l.ring = bulkRing{bytes: l.ownRing(), size: minRing}
+	return l
 }
 
 // Start implements link.Link.
@@ -133,66 +132,22 @@ func (l *Link) Reserve(n int) []byte {
 	return l.reserveBulk(min(n, maxMessage))
 }
 
-// bulkSpan is the room that a message of n bytes takes in the bulk ring.
-func bulkSpan(n int) uint32 { return uint32(bulkSkew+n+lineSize-1) &^ (lineSize - 1) }
-
-// place returns the position for the next message, which takes span bytes.
-func (l *Link) place(span uint32) uint32 {
-	if l.head%bulkSize+span > l.ringSize {
-		return nextLap(l.head)
-	}
-	return l.head
-}
-
-// nextLap is the first position from p on at which the ring starts.
-func nextLap(p uint32) uint32 { return (p + bulkSize - 1) &^ (bulkSize - 1) }
-
-// advanceTail catches up with what the peer has released.
-func (l *Link) advanceTail() {
-	if l.tailSeen = l.peerReleased.Load(); l.tailSeen == l.sent {
-		// An empty ring starts over, which keeps light traffic on one warm page.
-		l.head = nextLap(l.head)
-		l.tail = l.head
-	} else if p, _ := l.out[l.tailSeen%cellCount].loadWhere(); p-l.tail <= l.head-l.tail {
-		l.tail = p
-	}
-}
-
-func (l *Link) reserveBulk(n int) []byte {
-	span, at := bulkSpan(n), l.head
-	// Asking what the peer has released costs a cache miss, so ask only for room,
-	// or before touching another page or passing a place where the ring may end.
-	if end := at + span; end-l.tail > bulkSize || at^end >= uint32(min(pageSize, minRing)) {
-		l.advanceTail()
-		if !l.growRing(l.head%bulkSize + span) {
-			n = min(n, int(l.ringSize)/2-lineSize)
-			span = bulkSpan(n)
-		}
-		if at = l.place(span); at+span-l.tail > bulkSize {
-			return nil
-		}
-	}
-	l.reserved = at
-	start := int(at%bulkSize) + bulkSkew
-	if start+n > l.usage.bulk {
-		l.usage.bulk = start + n
-		l.touched()
-	}
-	return l.outBulk[start : start+n : start+n]
-}
-
 // Commit implements link.Link. Holding a message back would save nothing here.
 func (l *Link) Commit(n int, _ bool) {
-	at := l.head
+	r := &l.ring
+	at := r.head
 	if l.inBulk {
 		at = l.reserved
-		l.head = at + bulkSpan(n)
+		r.head = at + bulkSpan(n)
 	}
 	c := &l.out[l.sent%cellCount]
-	if l.inBulk && n <= inlineSize {
-		copy(c.inline[:n], l.outBulk[at%bulkSize+bulkSkew:])
+	length := uint32(n)
+	if n > inlineSize {
+		length |= r.wide << wideShift
+	} else if l.inBulk {
+		copy(c.inline[:n], r.bytes[r.offset(at)+bulkSkew:])
 	}
-	c.where = uint64(at)<<32 | uint64(n)
+	c.where = uint64(at)<<32 | uint64(length)
 	c.stamp.Store(l.stamp | uint64(l.sent))
 	l.sent++
 	l.sentInARow++
@@ -253,12 +208,17 @@ func (l *Link) Next() ([]byte, error) {
 	if n <= inlineSize {
 		return c.inline[:n:n], nil
 	}
-	start := at%bulkSize + bulkSkew
-	if n > maxMessage || start+n > bulkSize {
-		return nil, fmt.Errorf("peer sent a message of %d bytes at offset %d, against limits of %d and %d: %w",
-			n, start, maxMessage, bulkSize, syscall.EPROTO)
+	ring := l.inBulkRing
+	if wide := n >> wideShift; wide-1 < wideRings && l.trunk.terms.layout > 1 {
+		ring, n = bytesOf(&l.slot.block.seg.wide[l.trunk.side.other()][wide-1]), n&(1<<wideShift-1)
 	}
-	return l.inBytes[start : start+n : start+n], nil
+	size := uint32(len(ring))
+	start := at&(size-1) + bulkSkew
+	if n > maxMessage || start+n > size {
+		return nil, fmt.Errorf("peer sent a message of %d bytes at offset %d, against limits of %d and %d: %w",
+			n, start, maxMessage, size, syscall.EPROTO)
+	}
+	return ring[start : start+n : start+n], nil
 }
 
 func (l *Link) endError() error {

@@ -25,11 +25,11 @@ func TestLayout(t *testing.T) {
 	var s *segment
 	var c control
 	assert.Equal(t, map[string]uintptr{
-		"segment": 35717120, "second side": 4224, "announcement": 4, "ready": 128,
+		"segment": 44105728, "wide": 35717120, "second side": 4224, "announcement": 4, "ready": 128,
 		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "roomAt": 12, "phase": 16, "progress": 128, "read": 8,
 		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 2162688,
 	}, map[string]uintptr{
-		"segment": unsafe.Sizeof(*s), "second side": unsafe.Sizeof(trunkSide{}),
+		"segment": unsafe.Sizeof(*s), "wide": unsafe.Offsetof(s.wide), "second side": unsafe.Sizeof(trunkSide{}),
 		"announcement": unsafe.Offsetof(trunkSide{}.announcement), "ready": unsafe.Offsetof(trunkSide{}.ready),
 		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
 		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
@@ -40,6 +40,11 @@ func TestLayout(t *testing.T) {
 }
 
 func TestMessagesSurviveWrappingCursors(t *testing.T) {
+	t.Run("own ring", func(t *testing.T) { wrapCursors(t, false) })
+	t.Run("wide ring", func(t *testing.T) { wrapCursors(t, true) })
+}
+
+func wrapCursors(t *testing.T, wide bool) {
 	seed, _ := testenv.Seed(t)
 	rng := rand.New(rand.NewPCG(seed, 0))
 	c, s := newRig(t, 0).connect(t)
@@ -47,11 +52,15 @@ func TestMessagesSurviveWrappingCursors(t *testing.T) {
 	defer w.Close(link.Graceful)
 	defer r.Close(link.Graceful)
 
+	if wide {
+		gulp(t, w, r)
+		require.NotZero(t, w.ring.wide)
+	}
 	const start = math.MaxUint32 - 500
 	w.sent, r.received, r.freed = start, start, start
 	r.released.Store(start)
-	w.head = math.MaxUint32 - 20*bulkSize + 1
-	w.tail = w.head
+	w.ring.head = math.MaxUint32 - 8*wideSize + 1
+	w.ring.tail = w.ring.head
 
 	noise := make([]byte, 2*maxMessage)
 	for i := range noise {
@@ -62,7 +71,7 @@ func TestMessagesSurviveWrappingCursors(t *testing.T) {
 	for range 30000 {
 		switch step := rng.IntN(7); {
 		case step < 3 && len(inFlight)+len(lent) < cellCount:
-			b := w.Reserve(1 + rng.IntN([]int{inlineSize, 300, maxMessage + 100}[rng.IntN(3)]))
+			b := w.Reserve(1 + rng.IntN([]int{inlineSize, 300, maxMessage + 100, 4 * maxMessage}[rng.IntN(4)]))
 			if b == nil {
 				require.NotZero(t, len(inFlight)+len(lent), "an empty ring has room")
 				refused++
@@ -115,9 +124,9 @@ func TestQuietConnectionGivesPagesBackAndGoesOn(t *testing.T) {
 		// The last of it stays unread, which must not keep the pages.
 		_, err := c.Write(data)
 		require.NoError(t, err)
-		require.NotZero(t, resident(t, bytesOf(&seg.bulk)))
+		require.NotZero(t, resident(t, bytesOf(&seg.bulk))+resident(t, bytesOf(&seg.wide)))
 		testenv.Eventually(t, func() error {
-			if n := resident(t, bytesOf(&seg.bulk)); n > 0 {
+			if n := resident(t, bytesOf(&seg.bulk)) + resident(t, bytesOf(&seg.wide)); n > 0 {
 				return fmt.Errorf("%d bytes are resident", n)
 			}
 			return nil

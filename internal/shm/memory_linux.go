@@ -25,7 +25,7 @@ const (
 
 	// maxMapped keeps segments from using up a 32-bit address space. There it is
 	// about 1 GiB.
-	maxMapped = 32 << (bits.UintSize / 64 * 20)
+	maxMapped = 24 << (bits.UintSize / 64 * 20)
 
 	// heapReserve is the address space that is left to the heap and the threads
 	// in any case. The heap grows by 64 MiB at a time.
@@ -62,8 +62,8 @@ func admitSegment() bool {
 		return false
 	}
 	n := mapped.Add(1)
-	left := host.AddressSpaceLeft() - int64(segmentSize)
-	if n > maxMapped || n > 1 && n > memoryLimits().Mappings/4 || left < max(3*n*int64(segmentSize), heapReserve) {
+	left := host.AddressSpaceLeft() - int64(wholeSegment)
+	if n > maxMapped || n > 1 && n > memoryLimits().Mappings/4 || left < max(3*n*int64(wholeSegment), heapReserve) {
 		releaseSegment()
 		return false
 	}
@@ -73,42 +73,4 @@ func admitSegment() bool {
 func releaseSegment() {
 	mapped.Add(-1)
 	releaseLink()
-}
-
-// growRing doubles the part of the bulk ring that the link uses until that holds
-// need bytes, and reports whether the budget and the ring allowed it.
-func (l *Link) growRing(need uint32) bool {
-	for l.ringSize < need {
-		if l.ringSize == bulkSize || ringBytes.Load()+int64(l.ringSize) > ringBudget() {
-			return false
-		}
-		ringBytes.Add(int64(l.ringSize))
-		l.ringSize *= 2
-	}
-	return true
-}
-
-// leaveRing hands what a closing link has beyond minRing to its slot. The pages
-// stay in use until the peer has closed too.
-func (l *Link) leaveRing() {
-	if l.ringSize > minRing {
-		l.slot.leftover.Store(l.ringSize - minRing)
-		l.trunk.listWithJanitor(l.slot)
-	}
-}
-
-// inheritRing takes over the pages that the slot's last link left.
-func (l *Link) inheritRing() {
-	if extra := l.slot.leftover.Swap(0); extra > 0 {
-		l.ringSize += extra
-		l.usage.bulk = int(l.ringSize)
-		l.touched()
-	}
-}
-
-// dropLeftover gives what the slot's last link left back to the budget.
-func (s *slot) dropLeftover() {
-	if s.leftover.Load() != 0 {
-		ringBytes.Add(-int64(s.leftover.Swap(0)))
-	}
 }

@@ -34,7 +34,7 @@ func limitTo(t *testing.T, bytes, mappings int64) {
 func TestMappingsAreLimited(t *testing.T) {
 	limitTo(t, math.MaxInt64, 4*2)
 	r := newRig(t, 0)
-	_, _, err := newSegment()
+	_, _, err := newSegment(wholeSegment)
 	require.ErrorIs(t, err, unix.ENOMEM)
 
 	a, b := socketPair(t)
@@ -107,5 +107,42 @@ func TestRingComesBackAfterALongStall(t *testing.T) {
 	defer s.Abort()
 	_, err = io.ReadFull(s, data)
 	require.NoError(t, err)
-	until(t, "the ring is back", func() bool { return resident(t, bytesOf(writer.link.outBulk)) == 0 })
+	until(t, "the ring is back", func() bool { return resident(t, writer.link.ownRing()) == 0 })
+}
+
+// gulp has r take all of a full ring while w sleeps, and w go on.
+func gulp(t *testing.T, w, r *Link) {
+	fillRing(w)
+	require.True(t, w.Arm(link.Room))
+	for m, _ := r.Next(); m != nil; m, _ = r.Next() {
+		r.Release(1)
+	}
+	require.NotNil(t, w.Reserve(maxMessage))
+}
+
+func TestWideRingsAreLentAndComeBack(t *testing.T) {
+	r := newRig(t, 0)
+	var writers, readers []*Link
+	for i := range wideRings + 1 {
+		c, s := r.connect(t)
+		writers, readers = append(writers, s.link), append(readers, c.link)
+		gulp(t, s.link, c.link)
+		require.Equal(t, i < wideRings, fillRing(s.link) > wideSize-2*maxMessage)
+	}
+
+	// What a closed link wrote stays until its peer has closed.
+	for _, w := range writers {
+		w.Close(link.Graceful)
+	}
+	r.listener.trunk.sweep()
+	for _, l := range readers {
+		m, err := l.Next()
+		require.NoError(t, err)
+		require.Equal(t, maxMessage, bytes.Count(m, []byte{1}))
+		l.Close(link.Graceful)
+	}
+	b := writers[0].slot.block
+	r.listener.trunk.sweep()
+	until(t, "the wide rings are back", func() bool { return b.wideTaken.Load() == 0 })
+	require.Zero(t, resident(t, bytesOf(&b.seg.wide)))
 }

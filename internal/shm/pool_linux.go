@@ -73,7 +73,7 @@ func (t *Dialer) grow() (*slot, error) {
 	if segments == maxSegments {
 		return nil, setup.RefusedLimit
 	}
-	seg, err := offerSegment(t.sock.fd, func(*segment) { t.theirs.announcement.Store(uint32(segments + 1)) })
+	seg, err := offerSegment(t.sock.fd, t.terms, func(*segment) { t.theirs.announcement.Store(uint32(segments + 1)) })
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +128,7 @@ func (t *Dialer) sweep() {
 			i := s.index % slotsPerSegment
 			punch(bytesOf(&s.block.seg.cells[i]))
 			punch(bytesOf(&s.block.seg.bulk[i]))
-			s.dropLeftover()
+			t.giveBack(s.block, s.takeLeftover())
 		}
 		t.mu.Lock()
 		p.free = append(p.free, stale...)

@@ -10,25 +10,32 @@ import (
 )
 
 const (
-	segmentSize = int(unsafe.Sizeof(segment{}))
-	sizeSeals   = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
+	wholeSegment = int(unsafe.Sizeof(segment{}))
+	sizeSeals    = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 )
+
+func (t terms) segmentSize() int {
+	if t.layout == 1 {
+		return int(unsafe.Offsetof(segment{}.wide))
+	}
+	return wholeSegment
+}
 
 var errNearLimit = fmt.Errorf("too near a limit on this process's memory: %w", unix.ENOMEM)
 
 // newSegment makes and maps a segment. The caller closes the descriptor.
-func newSegment() (*segment, int, error) {
+func newSegment(size int) (*segment, int, error) {
 	fd, err := unix.MemfdCreate("sdpnet", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, -1, os.NewSyscallError("memfd_create", err)
 	}
 	var s *segment
-	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(segmentSize))); err == nil {
+	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(size))); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, sizeSeals|unix.F_SEAL_SEAL)
 		err = os.NewSyscallError("seal", err)
 	}
 	if err == nil {
-		s, err = mapSegment(fd)
+		s, err = mapSegment(fd, size)
 	}
 	if err != nil {
 		unix.Close(fd)
@@ -39,7 +46,7 @@ func newSegment() (*segment, int, error) {
 
 // checkSegment makes sure that no access to a mapping of the peer's descriptor
 // can fault or wait on a file system.
-func checkSegment(fd int) error {
+func checkSegment(fd, size int) error {
 	// Only memory files have seals, so nothing below can block.
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	if err != nil || seals&sizeSeals != sizeSeals {
@@ -50,30 +57,30 @@ func checkSegment(fd int) error {
 		return fmt.Errorf("the segment is not on tmpfs: %w", unix.EPROTO)
 	}
 	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil || st.Size != int64(segmentSize) {
-		return fmt.Errorf("the segment has %d bytes, not %d: %w", st.Size, segmentSize, unix.EPROTO)
+	if err := unix.Fstat(fd, &st); err != nil || st.Size != int64(size) {
+		return fmt.Errorf("the segment has %d bytes, not %d: %w", st.Size, size, unix.EPROTO)
 	}
 	return nil
 }
 
-func mapSegment(fd int) (*segment, error) {
+func mapSegment(fd, size int) (*segment, error) {
 	if !admitSegment() {
 		return nil, errNearLimit
 	}
-	p, err := unix.MmapPtr(fd, 0, nil, uintptr(segmentSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	p, err := unix.MmapPtr(fd, 0, nil, uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		releaseSegment()
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	// The mapping is sparse. Huge pages or a core dump would fill it.
-	s := (*segment)(p)
-	_ = unix.Madvise(bytesOf(s), unix.MADV_NOHUGEPAGE)
-	_ = unix.Madvise(bytesOf(s), unix.MADV_DONTDUMP)
-	return s, nil
+	b := unsafe.Slice((*byte)(p), size)
+	_ = unix.Madvise(b, unix.MADV_NOHUGEPAGE)
+	_ = unix.Madvise(b, unix.MADV_DONTDUMP)
+	return (*segment)(p), nil
 }
 
-func (s *segment) unmap() {
-	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(segmentSize))
+func (s *segment) unmap(size int) {
+	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(size))
 	releaseSegment()
 }
 

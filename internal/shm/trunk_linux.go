@@ -82,6 +82,8 @@ type block struct {
 	peerReady    *atomic.Uint64
 	peerSleeping *atomic.Uint32
 
+	wideTaken atomic.Uint32 // a bit for each of our wide rings that is lent
+
 	slots [slotsPerSegment]slot
 }
 
@@ -90,7 +92,7 @@ type slot struct {
 	index int // in the trunk
 	link  atomic.Pointer[Link]
 
-	// leftover is the bytes of ring budget that the slot's last link has left.
+	// leftover is the ringShare that the slot's last link has left.
 	leftover atomic.Uint32
 
 	// unanswered counts the signals that the listener has yet to look at.
@@ -310,9 +312,9 @@ func (t *trunk) tidy() {
 func (t *trunk) free() {
 	blocks := *t.blocks.Load()
 	for _, b := range blocks {
-		b.seg.unmap()
+		b.seg.unmap(t.terms.segmentSize())
 		for i := range b.slots {
-			b.slots[i].dropLeftover()
+			ringBytes.Add(-int64(b.slots[i].takeLeftover().bytes())) // the peer may still read the pages
 		}
 	}
 	t.role.released(len(blocks) - 1)

@@ -170,6 +170,7 @@ func TestBlockedWriterIsWokenForABatch(t *testing.T) {
 		}
 		require.Equal(t, want, released, "layout %d", layout)
 		require.Equal(t, link.Relaxed, s.link.Pressure())
+		r.listener.terms.layout = newestLayout
 		c.link.Close(link.Graceful)
 		s.link.Close(link.Graceful)
 	}

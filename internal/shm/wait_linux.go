@@ -77,6 +77,7 @@ func (l *Link) Arm(w link.Want) bool {
 	}
 	if w&link.Room != 0 {
 		bits |= armRoom
+		l.ring.slept = true
 		// A writer that sleeps is woken for a batch, and not for each message.
 		l.ours.roomAt.Store(l.tailSeen + max((l.sent-l.tailSeen)*3/4, 1))
 	} else if l.sentInARow > 0 && l.sentInARow <= longestQuestion {
