@@ -69,7 +69,7 @@ func fillRing(l *Link) (n int) {
 	return n
 }
 
-func TestRingsShareABudget(t *testing.T) {
+func TestBudgetLimitsRingsAndCloseGivesPagesBack(t *testing.T) {
 	replace(t, &ringBudget, func() int64 { return bulkSize - minRing })
 	r := newRig(t, 0)
 	first, firstPeer := r.connect(t)
@@ -90,7 +90,7 @@ func TestRingsShareABudget(t *testing.T) {
 	secondPeer.link.Close(link.Graceful)
 }
 
-func TestRingComesBackAfterALongStall(t *testing.T) {
+func TestLongStalledConnectionGivesPagesBack(t *testing.T) {
 	r := newRig(t, 0)
 	writer, reader := r.connect(t)
 	c := writer.stream()
@@ -120,7 +120,7 @@ func gulp(t *testing.T, w, r *Link) {
 	require.NotNil(t, w.Reserve(maxMessage))
 }
 
-func TestWideRingsAreLentAndComeBack(t *testing.T) {
+func TestWideRingIsLentAndGivesPagesBack(t *testing.T) {
 	r := newRig(t, 0)
 	var writers, readers []*Link
 	for i := range wideRings + 1 {
