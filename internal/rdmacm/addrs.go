@@ -3,6 +3,7 @@ package rdmacm
 import (
 	"net/netip"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,9 +21,14 @@ type survey struct {
 	hasIWARP   bool
 }
 
-var lastSurvey atomic.Pointer[survey]
+var (
+	lastSurvey atomic.Pointer[survey]
+	surveying  sync.Mutex // so that a crowd of callers makes one survey
+)
 
 func surveyAdapters() *survey {
+	surveying.Lock()
+	defer surveying.Unlock()
 	if s := lastSurvey.Load(); s != nil && time.Since(s.at).Abs() < surveyLife {
 		return s
 	}

@@ -64,7 +64,7 @@ func Listen(addr netip.AddrPort, options ListenOptions) (*Listener, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.refresh(0)
-	if err != nil && !(options.AwaitAdapter && lacksAdapter(err)) {
+	if err != nil && (!options.AwaitAdapter || !lacksAdapter(err)) {
 		l.stop()
 		return nil, err
 	}

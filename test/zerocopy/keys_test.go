@@ -54,7 +54,7 @@ func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
 	requests := make(chan *rdmacm.Request, 1)
 	listener, err := rdmacm.Listen(netip.AddrPortFrom(host, 0), rdmacm.ListenOptions{Config: cfg, Handle: func(r *rdmacm.Request) { requests <- r }})
 	require.NoError(t, err)
-	defer listener.Close()
+	defer func() { _ = listener.Close() }()
 
 	ep, err := rdmacm.Bind(netip.AddrPortFrom(host, 0), cfg)
 	require.NoError(t, err)
