@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"net"
 	"time"
 
@@ -54,6 +55,11 @@ func (s *Stream) CloseWrite() error {
 	}
 	if len(o.owed) > 0 {
 		return nil // tend sends the FIN behind them
+	}
+	if s.secret.unsent.Load() && !o.finSent {
+		s.secret.shutAt = cmp.Or(s.secret.shutAt, time.Now())
+		s.tend()
+		return nil
 	}
 	o.finSent = true
 	return bare(s.anchor.CloseWrite())

@@ -89,6 +89,9 @@ func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 	if s.withholdGreeting(); o.link != nil {
 		s.leaveLink(o.link)
 	}
+	if o.shut.Load() {
+		s.tend() // a FIN may have been waiting for the greeting
+	}
 	for {
 		var err error
 		if len(o.owed) > 0 {

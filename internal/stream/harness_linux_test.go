@@ -30,6 +30,7 @@ type rig struct {
 	config   func(n int) memlink.Config // of link n, from 0
 	binding  [2][]byte
 	pass     chan Meeting
+	held     chan struct{} // if it is set, the acceptor makes no link until it is closed
 
 	mu    sync.Mutex
 	links []*memlink.Pair
@@ -109,6 +110,9 @@ func (w memWay) Transport() setup.Transport {
 func (w memWay) Meet(ctx context.Context) (Meeting, error) {
 	r := w.r
 	if w.end == 1 {
+		if r.held != nil {
+			<-r.held
+		}
 		select {
 		case m := <-r.pass:
 			return m, nil

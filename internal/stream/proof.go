@@ -13,7 +13,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Where the kernel cannot say who is at the other end of a link, the acceptor puts
@@ -37,6 +39,8 @@ type secret struct {
 	unsent  atomic.Bool // at the acceptor; cleared under turn
 	awaited atomic.Bool // at the dialer; cleared under rmu and mu
 	asked   atomic.Bool // the dialer has made the acceptor send it
+
+	shutAt time.Time // of a CloseWrite that found it unsent; under turn
 }
 
 var (
@@ -63,7 +67,7 @@ func (s *Stream) greeting() []byte {
 	if !s.secret.unsent.Load() {
 		return nil
 	}
-	if s.countForeignWrites(); s.out.offset > 0 || s.out.shut.Load() {
+	if s.countForeignWrites(); s.out.offset > 0 || s.closed.Load() {
 		s.withholdGreeting()
 		return nil
 	}
@@ -76,6 +80,44 @@ func (s *Stream) withholdGreeting() {
 		defer s.mu.Unlock()
 		s.pairing.stop()
 	}
+}
+
+// An acceptor that only receives may half-close before it has written a byte. No
+// greeting can follow its FIN, and none may go unasked. So the FIN waits firstFINWait
+// for the connection to show life, and up to lastFINWait for an attempt that is running.
+const (
+	firstFINWait = 50 * time.Millisecond
+	lastFINWait  = 2 * time.Second
+)
+
+var errEndedUngreeted = &setup.Unavailable{
+	Cause:  "the server half-closed before it had written a byte or the connection was in use",
+	Remedy: "half-close later",
+}
+
+// finWaitsForGreeting gives up the greeting if it reports false. The caller holds turn.
+func (s *Stream) finWaitsForGreeting() bool {
+	c := &s.secret
+	if !c.unsent.Load() {
+		return false
+	}
+	at, err := host.TCPOffsets(s.raw, s.config.Dialed)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	limit := firstFINWait
+	if s.pairing.cancel != nil {
+		limit = max(lastFINWait, s.config.Settings.HandshakeTimeout)
+	}
+	alive := err == nil && !at.PeerEnded && !s.pairing.stopped
+	if alive && (c.shutAt.IsZero() || time.Since(c.shutAt) < limit) {
+		return true
+	}
+	if alive {
+		s.stayed(errEndedUngreeted)
+	}
+	c.unsent.Store(false)
+	s.pairing.stop()
+	return false
 }
 
 // sendGreeted sends the greeting and the start of p. The socket's buffer is empty,

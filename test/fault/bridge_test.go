@@ -134,6 +134,24 @@ func TestContainersOnABridge(t *testing.T) {
 	n.awaitEmptyDirectory()
 }
 
+func TestContainerThatOnlyReceives(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, sharedDirectory(t))
+	client, server := n.pod(1, 2).start(stranger, eager), n.pod(1, 3).start(stranger, eager, longTimeout)
+	client.do("dial", testnet.Auto, server.do("listen", testnet.Auto, "10.88.1.3:0"))
+	server.Send("accept-and-half-close")
+	require.Equal(t, "0", client.do("drain"))
+	_, err := server.answer()
+	require.NoError(t, err)
+	testenv.Eventually(t, func() error {
+		client.do("send", 1000)
+		if server.do("receive", 1000); client.do("sending") != "shm" {
+			return fmt.Errorf("the path is %s", client.do("path"))
+		}
+		return nil
+	})
+}
+
 func TestRendezvousOption(t *testing.T) {
 	n := newNode(t, sharedDirectory(t))
 	options := sdpnet.Options{Rendezvous: n.directory}

@@ -50,7 +50,7 @@ func (f fleet) moveUp(t testing.TB) {
 	for _, c := range f {
 		for round := 0; number(c.client.do("moved")) < c.size; round++ {
 			require.Less(t, round, 200, "only %s of %d streams have moved up", c.client.do("moved"), c.size)
-			c.client.do("carry", 64)
+			c.carry(64)
 			if round > 10 {
 				time.Sleep(100 * time.Millisecond)
 			}
@@ -105,7 +105,7 @@ func BenchmarkIdleAnchored(b *testing.B) {
 		time.Sleep(settle)
 		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-moved")
 		for _, c := range f {
-			c.client.do("carry", 64) // all of them still work
+			c.carry(64) // all of them still work
 		}
 		f.release()
 	}

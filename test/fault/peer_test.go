@@ -161,6 +161,10 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		return p.accepted.Load(), nil
 	case "accept":
 		p.conn, err = p.listener.Accept()
+	case "accept-and-half-close":
+		if p.conn, err = p.listener.Accept(); err == nil {
+			err = p.conn.(sdpnet.Conn).CloseWrite()
+		}
 	case "dial":
 		p.conn, err = dial(args[0], args[1])
 	case "visit":
@@ -234,7 +238,9 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 	case "hold":
 		err = p.hold(args[0], args[1], number(args[2]))
 	case "carry":
-		err = p.carry(number(args[0]))
+		err = carry(p.idle, number(args[0]))
+	case "carry-some":
+		err = carry(p.idle[number(args[1]):number(args[2])], number(args[0]))
 	case "moved": // the count of held connections that have
 		return p.moved(), nil
 	case "ports": // the lowest and highest of the held connections

@@ -36,6 +36,13 @@ func gather(t testing.TB, network string, size int) crowd {
 	return c
 }
 
+// carry uses every connection, in steps that are short beside the watchdog.
+func (c crowd) carry(n int) {
+	for i := 0; i < c.size; i += 500 {
+		c.client.do("carry-some", n, i, min(i+500, c.size))
+	}
+}
+
 // each returns the memory of one connection, in both processes and between them.
 func (c crowd) each() int64 {
 	s, d := c.server.usage(), c.client.usage()
@@ -64,7 +71,7 @@ func TestTenThousandIdleConnections(t *testing.T) {
 		require.Equal(t, c.size, now.Conns)
 		require.Less(t, now.Descriptors-c.empty[i].Descriptors, 20, "a connection has no descriptor of its own")
 	}
-	c.client.do("carry", 100)
+	c.carry(100)
 	c.client.do("drop")
 	// The runtime never frees the record of a goroutine.
 	c.empty[0].Heap += int64(c.size) * 300

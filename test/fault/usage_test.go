@@ -170,9 +170,9 @@ func (p *peer) hold(network, address string, n int) error {
 	return nil
 }
 
-// carry sends n bytes there and back on each held connection.
-func (p *peer) carry(n int) error {
-	for i, c := range p.idle {
+// carry sends n bytes there and back on each connection.
+func carry(conns []net.Conn, n int) error {
+	for i, c := range conns {
 		if err := testnet.RoundTrip(c, uint32(i), n); err != nil {
 			return fmt.Errorf("connection %d: %w", i, err)
 		}
