@@ -41,9 +41,9 @@ func (f fastPath) rule(kind, address, rule string) {
 // decides who is reached. The client has used both before the rule is made.
 func translated(t *testing.T, fast fastPath, rule func(port string) string) {
 	listeners := []struct{ bypassed, reached string }{
-		{testnet.Auto, testnet.Auto}, {"sdp", "tcp"}, {testnet.Auto, "tcp"}, {"sdp", testnet.Auto},
+		{testnet.Auto, testnet.Auto}, {testnet.Auto, "tcp"}, {"sdp", "tcp"}, {"sdp", testnet.Auto},
 	}
-	for _, c := range testenv.Scale(listeners, listeners[:2]) {
+	for _, c := range testenv.Scale(listeners, listeners[:1]) {
 		bypassed, reached, known := fast.start(), fast.start(), fast.startAs(testenv.Spec{Env: []string{longTimeout}})
 		dialed, port := bypassed.serve(c.bypassed, fast.anyPort()), portOf(reached.serve(c.reached, ":0"))
 		fast.movesUp(known, dialed)
