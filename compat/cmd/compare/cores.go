@@ -62,7 +62,7 @@ func coreDistance() (float64, error) {
 		})
 		returnErr = make(chan error)
 		best      = time.Duration(math.MaxInt64)
-		deadline  = time.Now().Add(time.Second)
+		deadline  = time.Now().Add(50 * time.Millisecond)
 	)
 	// await gives up on a machine too busy to run both threads at once.
 	await := func(n int64) bool {
