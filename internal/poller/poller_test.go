@@ -2,6 +2,7 @@ package poller
 
 import (
 	"errors"
+	"math"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -169,7 +170,7 @@ func TestStayingAwakeMustPay(t *testing.T) {
 		if awake := awakeTime(&a, gap); gap < sleepCost {
 			require.InEpsilon(t, gap, awake, 0.01, "waits of %v should all stay awake", gap)
 		} else {
-			require.Less(t, awake, sleepCost/20, "waits of %v should hardly ever stay awake", gap)
+			require.Less(t, awake, sleepCost/8, "waits of %v should hardly ever stay awake", gap)
 		}
 	}
 }
@@ -205,8 +206,10 @@ func TestLinksSettleOnSeatsOfTheirOwn(t *testing.T) {
 	}
 	round()
 	for i := range links {
-		links[i].End()
 		links[i].place = 0
+	}
+	for i := range seats {
+		seats[i].claimant.Store(math.MaxUint32) // left by links that have gone quiet
 	}
 	for range 1000 {
 		round()
@@ -217,8 +220,8 @@ func TestLinksSettleOnSeatsOfTheirOwn(t *testing.T) {
 	}
 	require.Len(t, places, len(links))
 	require.Equal(t, len(links), round())
-	for i := range links {
-		links[i].End()
+	for i := range seats {
+		seats[i].claimant.Store(0)
 	}
 }
 

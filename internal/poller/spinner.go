@@ -27,6 +27,7 @@ var spinnerIDs atomic.Uint32
 type Spinner struct {
 	id      uint32
 	place   uint32 // the index of the seat that it had last, or will try next
+	refused bool   // it did not get that seat at its last try
 	account account
 
 	// waited is how long the current wait has spun, if it may go on.
@@ -43,14 +44,15 @@ func (s *Spinner) Begin() bool {
 	if !s.account.open(spinStake) {
 		return false
 	}
-	count := seatCount()
-	if s.place < count && seats[s.place].take(s.id) {
-		return true
-	}
-	if s.place, s.waited = 0, 0; count > 1 {
+	// A link whose claim has not stood since its last wait leaves that seat to the
+	// other, and tries its luck elsewhere.
+	if count := seatCount(); s.place >= count || count > 1 && s.refused && seats[s.place].claimant.Load() != s.id {
 		s.place = rand.Uint32N(count)
 	}
-	return false
+	if s.refused = !seats[s.place].take(s.id); s.refused {
+		s.waited = 0
+	}
+	return !s.refused
 }
 
 // Spin calls ready until it returns true or time is up, and reports which.

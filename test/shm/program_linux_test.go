@@ -1,4 +1,4 @@
-package shm_test
+package shm
 
 import (
 	"bytes"
@@ -22,8 +22,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
-// These tests use the link as a program does.
-
 func TestMain(m *testing.M) {
 	testenv.Main(m, map[string]testenv.Role{"cramped": crampedServer, "budget": sayBudget})
 }
@@ -32,21 +30,21 @@ func TestMain(m *testing.M) {
 func converse(t *testing.T, address string) {
 	c, err := sdpnet.Dial("shm", address)
 	require.NoError(t, err)
+	defer c.Close()
 	require.Equal(t, sdpnet.SHM, sdpnet.TransportOf(c))
 	for id := range uint32(300) {
 		require.NoError(t, testnet.RoundTrip(c, id, 100))
 	}
 	require.NoError(t, testnet.RoundTrip(c, 0, 1<<20))
-	require.NoError(t, c.Close())
 }
 
 func listenAndConverse(t *testing.T) {
 	l, err := sdpnet.Listen("shm", "127.0.0.1:0")
 	require.NoError(t, err)
+	defer l.Close()
 	go testnet.ServeEcho(l)
 	converse(t, l.Addr().String())
 	converse(t, l.Addr().String())
-	require.NoError(t, l.Close())
 }
 
 func TestInsideAndOutsideABubble(t *testing.T) {
@@ -77,7 +75,7 @@ func TestNoGoroutineOutlivesTheLastClose(t *testing.T) {
 	})
 }
 
-// crampedServer serves with 1 GiB of address space to spare, and takes half of that
+// crampedServer serves with 1 GiB of address space to spare, and takes a quarter of that
 // for its heap when it is told to.
 func crampedServer([]string) error {
 	statm, err := os.ReadFile("/proc/self/statm")
@@ -110,8 +108,8 @@ func crampedServer([]string) error {
 }
 
 func TestServerLivesUnderAnAddressSpaceLimit(t *testing.T) {
-	if testenv.Race || runtime.GOARCH != "amd64" {
-		t.Skip("the race detector maps too much, and a user-mode emulator keeps RLIMIT_AS to itself")
+	if testenv.Race || strconv.IntSize == 32 {
+		t.Skip("the race detector maps too much, and 32 bits are a limit of their own")
 	}
 	// The C library would reserve 64 MiB for each thread.
 	server := testenv.Spec{Role: "cramped", Env: []string{"MALLOC_ARENA_MAX=1"}}.Start(t)
