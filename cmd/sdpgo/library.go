@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -68,6 +68,9 @@ func (t tree) addLibrary(tc *toolchain) error {
 	return nil
 }
 
+// cName begins the names that the library defines in C, or exports to it.
+var cName = regexp.MustCompile(`sdpnet([_A-Z])`)
+
 // addRelocated adds a file, with its imports relocated. C has one name space for a
 // whole program, which may import the library too, so C names get another prefix.
 func (t tree) addRelocated(name string, text []byte) error {
@@ -85,7 +88,7 @@ func (t tree) addRelocated(name string, text []byte) error {
 		text = s.edited()
 	}
 	if usesC {
-		text = bytes.ReplaceAll(text, []byte("sdpnet_"), []byte("sdpgo_"))
+		text = cName.ReplaceAll(text, []byte("sdpgo$1"))
 	}
 	t[name] = text
 	return nil
