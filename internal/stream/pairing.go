@@ -162,7 +162,7 @@ func (s *Stream) attempt(ctx context.Context) {
 		return
 	case p.stopped:
 		return
-	case errors.Is(err, errLegInUse):
+	case errors.Is(err, errLegInUse), errors.Is(err, errCutOff) && s.config.Settings.Moves == setup.MoveAtRandom:
 		p.notTill = time.Now().Add(time.Millisecond)
 		return
 	case errors.Is(err, ErrNever):

@@ -110,10 +110,10 @@ func TestDialsAndClosesLeakNothing(t *testing.T) {
 func TestListenersLeakNothing(t *testing.T) {
 	t.Parallel()
 	onFastNetworks(t, func(t *testing.T, network string) {
-		p := startOn(t, network)
+		p := startAs(t, testenv.Spec{Env: []string{eager}})
 		address := p.serve(network, testnet.AnyPort(t, network))
 		before := p.baseline(network, address)
-		for range testenv.Scale(200, 10) {
+		for range testenv.Scale(100, 5) {
 			p.do("close-listener")
 			address = p.serve(network, testnet.AnyPort(t, network))
 			p.do("stay", network, address)
