@@ -13,6 +13,9 @@ const (
 	// maxSendTime is the most that one write can add to gathering.backlog, so that
 	// a writer which was merely descheduled is not taken for one that is held up.
 	maxSendTime = gatherDelay / 8
+
+	// maxBacklog lets gathering outlast a few periods in which the writer did not run.
+	maxBacklog = 2 * gatherDelay
 )
 
 // gathering puts small writes together in one message, on a link to another host.
@@ -62,7 +65,7 @@ func (c *Conn) startGathering() {
 	if g.active {
 		return
 	}
-	g.active, g.writes, g.backlog = true, 0, 0
+	g.active, g.writes = true, 0
 	if g.timer == nil {
 		g.timer = time.AfterFunc(gatherDelay, c.onGatherTimer)
 	} else {
@@ -71,22 +74,26 @@ func (c *Conn) startGathering() {
 }
 
 func (c *Conn) stopGathering() {
-	c.out.gather.active = false
+	c.out.gather.active, c.out.gather.backlog = false, 0
 	c.sendOpen(false)
 }
 
-// onGatherTimer sends what has gathered. Gathering goes on if sending those writes
-// one by one would have taken most of the time.
+// onGatherTimer sends what has gathered. Gathering goes on while sending the writes
+// one by one would have taken most of the time, over the last few periods.
 func (c *Conn) onGatherTimer() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	g := &c.out.gather
-	goOn := g.active && time.Duration(g.writes)*g.sendTime >= gatherDelay/2
+	g.backlog = min(g.backlog+time.Duration(g.writes)*g.sendTime-gatherDelay/2, maxBacklog)
+	goOn := g.active && g.backlog > 0
 	if g.asked {
 		goOn = c.out.open != nil
 	}
-	c.stopGathering()
-	if goOn && !c.ending.closed {
-		c.startGathering()
+	if !goOn || c.ending.closed {
+		c.stopGathering()
+		return
 	}
+	g.active = false
+	c.sendOpen(false)
+	c.startGathering()
 }

@@ -237,7 +237,7 @@ func FuzzLayout(f *testing.F) {
 		seg := h.slot.block.seg
 		targets := [][]byte{
 			bytesOf(&seg.header.sides[0])[:cellSize+16], bytesOf(&seg.header.sides[1])[:cellSize+16],
-			bytesOf(&seg.controls)[:3*controlSize], bytesOf(h.out), bytesOf(h.out), bytesOf(h.in), h.ring.bytes[:4096],
+			bytesOf(&seg.controls)[:3*controlSize], bytesOf(h.out), bytesOf(h.out), bytesOf(h.in), h.ownRing()[:4096],
 		}
 		for ; len(script) >= 8; script = script[8:] {
 			target := targets[int(script[0])%len(targets)]
