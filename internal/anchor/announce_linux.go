@@ -71,6 +71,7 @@ func (a *Announcer) start(pause time.Duration) {
 		}
 	}
 	a.misses.Store(&forPlain)
+	sightings.forget(a.bound.Addr.Port())
 	if again {
 		a.retry = time.AfterFunc(pause, func() {
 			a.mu.Lock()

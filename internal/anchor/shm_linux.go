@@ -58,32 +58,15 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 	if to.Is6() && to.IsLinkLocalUnicast() {
 		return shm.ErrZone
 	}
-	if !to.IsLoopback() {
-		if route, err := ns.RouteTo(to); err != nil || !route.Local {
-			return shm.ErrNotLocal
-		}
-	}
-	listener, err := ns.FindListener(to, p.remote)
-	if errors.Is(err, unix.ENOENT) {
-		return errNoListener
-	}
-	var ours, direct bool
-	if err == nil {
-		ours, err = hasListenerName(ns, listener.Inode)
-	}
-	if err == nil && !ours {
-		if direct, err = ns.HasName(unix.SOCK_STREAM, shm.RendezvousName(listener.Inode)); direct {
-			ours, err = hasListenerName(ns, listener.Inode) // it may have just started
-		}
-	}
+	listener, kind, err := sightings.find(ns, p.remote)
 	switch {
 	case err != nil:
-		return shm.Explain(err)
-	case !ours && !direct:
+		return err
+	case kind == plainListener:
 		return shm.ErrPlainListener
 	case host.Steered(socket):
 		return setup.ErrSteered
-	case !ours:
+	case kind == directListener:
 		return p.suspect(unanchored{p.remote, listener.Inode}, socket)
 	case !listener.ShowsMark:
 		return errOldKernel

@@ -1,0 +1,35 @@
+package anchor
+
+import (
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/setup"
+)
+
+func TestSightingFollowsTheListener(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer l.Close()
+	socket, err := l.(*net.TCPListener).SyscallConn()
+	require.NoError(t, err)
+	is := func(want listenerKind) {
+		t.Helper()
+		for range 2 * plainRun {
+			_, kind, err := sightings.find(host.NamespaceOf(socket), host.AddrPort(l.Addr()))
+			require.NoError(t, err)
+			require.Equal(t, want, kind)
+		}
+	}
+	is(plainListener)
+	cfg, err := setup.Default()
+	require.NoError(t, err)
+	a, err := Announce(socket, cfg, nil)
+	require.NoError(t, err)
+	is(anchoredListener)
+	a.Close()
+	is(plainListener)
+}
