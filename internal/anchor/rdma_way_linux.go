@@ -116,11 +116,14 @@ func (a *rdmaAcceptor) paths() []path {
 	a.mu.Unlock()
 	paths := []path{{a.local.Addr(), a.remote.Addr()}}
 	for _, to := range theirs {
-		if route, err := host.Here.RouteTo(to); err != nil || !route.OnLink || route.Local && to != a.remote.Addr() {
+		route, err := host.Here.RouteTo(to)
+		if err != nil || !route.OnLink || route.Local && to != a.remote.Addr() {
 			continue
 		}
 		for _, from := range a.ownAddrs() {
-			if p := (path{from, to}); p != paths[0] {
+			if p := (path{from, to}); p != paths[0] && from == route.Source {
+				paths = slices.Insert(paths, 1, p) // the others may each cost a wait
+			} else if p != paths[0] {
 				paths = append(paths, p)
 			}
 		}

@@ -22,6 +22,8 @@ const (
 
 	signalEvery = 16
 
+	maxPacket = 4096 // the largest MTU of any path
+
 	// A chain goes out when it is this long, or holds this many bytes, so that
 	// the device works while the rest is copied.
 	chainLength = 8
@@ -36,9 +38,11 @@ type sender struct {
 	done      atomic.Uint32 // the last that is known to be complete
 	refusedAt atomic.Uint32 // done, when there last was no room
 
-	// firstLarge is zero until a request needs a packet that not every path can
-	// carry. Then its lower half is that request's number.
-	firstLarge atomic.Uint64
+	// widest is the largest packet so far of those that not every path can carry.
+	// widestAt is zero until there is one, and then its lower half is the number of
+	// the first request that needed it.
+	widest   uint32
+	widestAt atomic.Uint64
 
 	chain      []verbs.SendWR // not posted yet
 	chainBytes int
@@ -127,9 +131,10 @@ func (l *Link) commit(n int, more bool, op verbs.Op, key verbs.RKey) {
 func (t *sender) enqueue(wr verbs.SendWR) {
 	t.queued++
 	wr.ID |= uint64(t.queued)
-	if wr.Len > rdmacm.SafeMTU && wr.Op != verbs.OpBindWindow && t.firstLarge.Load() == 0 {
+	if packet := min(wr.Len, maxPacket); packet > max(t.widest, rdmacm.SafeMTU) && wr.Op != verbs.OpBindWindow {
+		t.widest = packet
 		wr.Flags |= verbs.Signaled // so that we learn whether it has passed
-		t.firstLarge.Store(1<<32 | uint64(t.queued))
+		t.widestAt.Store(1<<32 | uint64(t.queued))
 	}
 	if wr.Flags&verbs.Signaled != 0 {
 		t.signalled = t.queued
@@ -213,10 +218,10 @@ func (l *Link) PostOps(ops ...verbs.SendWR) (seq uint32, ok bool) {
 // has succeeded. It needs no lock.
 func (l *Link) Completed(seq uint32) bool { return int32(l.tx.done.Load()-seq) >= 0 }
 
-// noteSilence is for a link whose request got no answer. If no large packet has
-// ever passed, their size may be the reason.
+// noteSilence is for a link whose request got no answer. If its widest packet
+// has never passed, the size may be the reason.
 func (l *Link) noteSilence() {
-	if first := l.tx.firstLarge.Load(); first != 0 && l.tx.done.Load()-uint32(first) >= ^uint32(sendDepth) {
+	if first := l.tx.widestAt.Load(); first != 0 && l.tx.done.Load()-uint32(first) >= ^uint32(sendDepth) {
 		l.ep.SuspectMTU()
 	}
 }

@@ -66,7 +66,8 @@ func (t *mtuTable) set(peer netip.Addr, mtu int) {
 	t.limits[peer.WithZone("")] = mtuLimit{mtu, time.Now().Add(mtuMemory)}
 }
 
-// SuspectMTU says that the first packet of more than SafeMTU bytes got no answer.
+// SuspectMTU says that a packet of more than SafeMTU bytes got no answer, and none
+// as large ever did.
 // For a while, connections with that host keep to SafeMTU, whichever end dials.
 func (e *Endpoint) SuspectMTU() {
 	if e.mtu > SafeMTU {

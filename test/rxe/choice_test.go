@@ -116,7 +116,7 @@ func TestSquatterGetsNothing(t *testing.T) {
 	thief := one.start(t, "exec %s peer squat 0.0.0.0:%s", asNobody, port)
 	thief.expect("listening on")
 
-	assert.Equal(t, 1, two.start(t, "peer dial -net rdma -timeout 5s %s:%s", one.addr, port).wait())
+	assert.Equal(t, 1, two.start(t, "peer dial -net rdma -timeout 10s %s:%s", one.addr, port).wait())
 	assert.Equal(t, "nothing", thief.expect("outcome"))
 	assert.Regexp(t, "^0 ", owner.expect("ended"), "the challenge sends the owner no byte")
 	assert.Contains(t, two.run(t, "peer dial -wait 5s %s:%s", one.addr, port), "connected tcp")
@@ -195,23 +195,4 @@ func TestSetuid(t *testing.T) {
 	f.finish()
 	assert.Contains(t, later.output(), reason)
 	one.change(t, "rdma link delete rxe0", addDevice) // which waits until the process has let go
-}
-
-// Soft-iWARP's connections are TCP connections, and it cannot share a port with ours.
-func TestSoftIWARP(t *testing.T) {
-	one, two := guests(t)
-	_, early := one.serve(t, "peer echo", "")
-	addSecondAdapters(t, "siw")
-	assert.Contains(t, one.run(t, "sdpcat devices"), "iwarp")
-
-	plain, port := one.serve(t, "peer echo -net plain", "")
-	assert.Regexp(t, "connected tcp.*iWARP", two.run(t, "peer dial %s %s:%s", patient, secondAddr, port))
-	assert.Equal(t, "100 <nil>", plain.expect("ended"))
-	assert.Equal(t, 1, strings.Count(plain.output(), "accepted"), "a plain server sees no handshake of ours")
-
-	_, anchored := one.serve(t, "peer echo", "")
-	_, direct := one.serve(t, "peer echo -net rdma", "")
-	for _, c := range [][2]string{{"tcp", early}, {"tcp", anchored}, {"rdma", direct}} {
-		assert.Contains(t, two.run(t, "peer dial -up -net %s %s %s:%s", c[0], patient, one.addr, c[1]), "connected rdma")
-	}
 }

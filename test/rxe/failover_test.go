@@ -22,7 +22,7 @@ func drop(t *testing.T, match string) (restore func()) {
 		a.succeeds()
 		b.succeeds()
 	}
-	both("nft 'add table inet test; add chain inet test in { type filter hook input priority 0; }; add rule inet test in " + match + " drop'")
+	both("nft 'add table inet test; add chain inet test incoming { type filter hook input priority 0; }; add rule inet test incoming " + match + " drop'")
 	restore = sync.OnceFunc(func() { both("nft delete table inet test") })
 	t.Cleanup(restore)
 	return restore

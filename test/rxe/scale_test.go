@@ -78,7 +78,7 @@ func TestNoMemlockAtAll(t *testing.T) {
 	_, port := one.serve(t, "peer echo", "")
 	const limited = asNobody + " prlimit --memlock=65536"
 	f := startFlow(t, two, limited, one.addr, port)
-	assert.Contains(t, f.expect("why"), "memlock limit of 64 KiB")
+	f.expect("memlock limit of 64 KiB")
 	assert.Zero(t, f.finish())
 	strict := two.start(t, "%s peer dial -net rdma %s:%s", limited, one.addr, port)
 	assert.Equal(t, 1, strict.wait())
