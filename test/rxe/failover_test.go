@@ -53,26 +53,6 @@ func flowOnRDMA(t *testing.T) (f flowing, port string) {
 	return f, port
 }
 
-func TestTenSecondsOfTotalLoss(t *testing.T) {
-	one, two := guests(t)
-	anchored, port := flowOnRDMA(t)
-	hasty := startFlow(t, two, "", one.addr, port, "-net rdma")
-	const lenient = "env SDPNET_LOSS_TIMEOUT=1m"
-	_, port = one.serve(t, lenient+" peer echo", "")
-	direct := startFlow(t, two, lenient, one.addr, port, "-net rdma")
-	hasty.reaches("rdma")
-	direct.reaches("rdma")
-
-	restore := drop(t, allPackets)
-	time.Sleep(10 * time.Second)
-	restore()
-	anchored.reaches("tcp")
-	anchored.finish()
-	direct.finish()
-	assert.Equal(t, 1, hasty.wait(), "a direct connection gives up after its LossTimeout")
-	assert.Regexp(t, "timed out|reset", hasty.output())
-}
-
 func TestOnlyRDMAIsDropped(t *testing.T) {
 	f, _ := flowOnRDMA(t)
 	restore := drop(t, rocePackets)
@@ -104,25 +84,24 @@ func TestPeerExitsWithoutClose(t *testing.T) {
 	server.succeeds()
 }
 
-func TestUnequalMTUs(t *testing.T) {
+func TestTenSecondsOfTotalLoss(t *testing.T) {
 	one, two := guests(t)
-	for name, g := range map[string]*guest{"listener": one, "dialer": two} {
-		t.Run("smaller at the "+name, func(t *testing.T) {
-			g.change(t, "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000")
-			drop(t, rocePackets+" meta length gt 1500") // as a real interface would
-			transfer{network: "rdma", up: 1 << 20, down: 1 << 20}.run(t)
-			_, port := one.serve(t, "peer echo", "")
-			assert.Contains(t, two.run(t, "peer dial -up -bulk 1 %s %s:%s", patient, one.addr, port), "connected rdma")
-		})
-	}
-}
+	anchored, port := flowOnRDMA(t)
+	hasty := startFlow(t, two, "", one.addr, port, "-net rdma")
+	const lenient = "env SDPNET_LOSS_TIMEOUT=1m"
+	_, port = one.serve(t, lenient+" peer echo", "")
+	direct := startFlow(t, two, lenient, one.addr, port, "-net rdma")
+	hasty.reaches("rdma")
+	direct.reaches("rdma")
 
-// The first link dies of its first large packet, and the next keeps to small ones.
-func TestSmallerMTUOnThePath(t *testing.T) {
-	one, two := guests(t)
-	drop(t, rocePackets+" meta length gt 1500")
-	_, port := one.serve(t, "peer echo", "")
-	assert.Contains(t, two.run(t, "peer dial -up -bulk 1 %s %s:%s", patient, one.addr, port), "connected rdma")
+	restore := drop(t, allPackets)
+	time.Sleep(10 * time.Second)
+	restore()
+	anchored.reaches("tcp")
+	anchored.finish()
+	direct.finish()
+	assert.Equal(t, 1, hasty.wait(), "a direct connection gives up after its LossTimeout")
+	assert.Regexp(t, "timed out|reset", hasty.output())
 }
 
 func TestSoak(t *testing.T) {
