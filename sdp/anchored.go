@@ -31,6 +31,8 @@ const (
 type anchoring struct {
 	changed func() // runs on a goroutine of its own after a note, an Ack or the link's end
 
+	writesElsewhere bool // our direction has ended here, but goes on on the anchor
+
 	notes      []link.Note
 	notesTaken int
 
@@ -222,6 +224,13 @@ func (k carrier) AskForAck() {
 		c.out.pending |= pendingAckRequest
 		c.armAndSend()
 	}
+}
+
+func (k carrier) EndWrites(goOn bool) {
+	k.c.mu.Lock()
+	k.c.anchored.writesElsewhere = goOn
+	k.c.mu.Unlock()
+	_ = k.c.CloseWrite() // fails only if the link has ended
 }
 
 func (k carrier) Cut(err error) {

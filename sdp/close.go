@@ -94,6 +94,12 @@ func (c *Conn) takeLink() link.Link {
 	return l
 }
 
+// resetsOnData reports whether the program has shut both directions. TCP answers
+// bytes that come then with a reset.
+func (c *Conn) resetsOnData() bool {
+	return c.ending.readShut && c.ending.writeShut && (c.anchored == nil || !c.anchored.writesElsewhere)
+}
+
 // CloseRead makes Read return EOF instead of blocking.
 func (c *Conn) CloseRead() error { return c.shutdown(&c.ending.readShut, &c.reader) }
 

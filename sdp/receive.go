@@ -67,7 +67,7 @@ func (c *Conn) receive(m []byte) error {
 		if c.ending.eof {
 			return violation("payload after DisConn", len(body), 0)
 		}
-		if c.ending.readShut && c.ending.writeShut {
+		if c.resetsOnData() {
 			return syscall.ECONNRESET
 		}
 		c.in.confirmed = true

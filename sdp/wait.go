@@ -198,7 +198,7 @@ func (c *Conn) armAndSend() {
 		if !c.reader.asleep {
 			want |= c.reader.want
 		}
-		if c.ending.readShut && c.ending.writeShut && !c.ending.eof {
+		if c.resetsOnData() && !c.ending.eof {
 			want |= link.Message // data now would reset the connection
 		}
 		if want == 0 || c.link.Arm(want) {

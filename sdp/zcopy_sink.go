@@ -167,7 +167,7 @@ func (c *Conn) receiveSrcAvail(span link.Span, inline []byte) error {
 		return unexpected("SrcAvail")
 	case in.pipelined != (len(inline) == 0), len(inline) >= span.Len:
 		return violation("SrcAvail's inline length", len(inline), span.Len)
-	case e.readShut && e.writeShut:
+	case c.resetsOnData():
 		return syscall.ECONNRESET
 	}
 	in.rest = span.After(len(inline))

@@ -23,6 +23,9 @@ type Carrier interface {
 	// AskForAck has the peer acknowledge everything that was written so far.
 	AskForAck()
 
+	// EndWrites is CloseWrite. goOn says that the program may still write, on the anchor.
+	EndWrites(goOn bool)
+
 	// Cut ends the link with err, unless it has ended, and gives it back. Bytes
 	// that had arrived can still be read.
 	Cut(err error)

@@ -231,7 +231,7 @@ func (s *Stream) quit(l *leg, cause error) {
 func (s *Stream) endDirection(l *leg) {
 	s.invited.Store(false)
 	l.outDone = true
-	_ = l.conn.CloseWrite() // fails only if the link has ended
+	l.carrier.EndWrites(!s.writeShut)
 }
 
 // recall takes both directions off the link. It reports whether the peer has been

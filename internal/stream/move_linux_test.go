@@ -302,3 +302,16 @@ func TestCloseAfterAFailureDoesNotWaitForTheReader(t *testing.T) {
 	require.ErrorIs(t, r.ends[0].anchor.Close(), net.ErrClosed)
 	together(t, func() error { return errors.Join(expect(r.ends[1], b[:n]), expectEOF(r.ends[1])) })
 }
+
+// A direction that has only moved down is not shut, so the peer's bytes are no reason
+// for the reset that follows CloseRead and CloseWrite together.
+func TestCloseReadAfterAMoveDownStillReads(t *testing.T) {
+	r := newRig(t, "local", nil)
+	r.moveUp(t)
+	a, b := r.ends[0], r.ends[1]
+	require.NoError(t, a.RawWrite(func(uintptr) bool { return true }))
+	require.NoError(t, a.CloseRead())
+	_, err := b.Write([]byte("late"))
+	require.NoError(t, err)
+	require.NoError(t, expect(a, []byte("late")))
+}
