@@ -52,7 +52,7 @@ func openInode(path string) (f inode, err error) {
 		f.close()
 		return f, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	binary.BigEndian.PutUint64(f.id[:], uint64(st.Dev))
+	binary.BigEndian.PutUint64(f.id[:], uint64(st.Dev)) //nolint:unconvert // it is narrower on MIPS
 	binary.BigEndian.PutUint64(f.id[8:], st.Ino)
 	return f, nil
 }
