@@ -65,7 +65,8 @@ func (s *Stream) WriteBuffers(bufs [][]byte) (n int, err error) {
 	defer s.wmu.Unlock()
 	defer s.openShortcut()
 	if l := s.out.local.Load(); l != nil {
-		if n, err = l.conn.WriteBuffers(bufs); err == nil {
+		// A link that has been left still takes no bytes without an error.
+		if n, err = l.conn.WriteBuffers(bufs); err == nil && n > 0 {
 			return n, nil
 		}
 	}
