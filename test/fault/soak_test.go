@@ -77,7 +77,8 @@ func TestSoak(t *testing.T) {
 			}
 		}
 		doomedClient.do("finish")
-		if testenv.Anchored(network) {
+		// On an emulated machine, few sessions outlast the making of a link.
+		if testenv.Anchored(network) && (!testenv.Slow() || testenv.Long()) {
 			testenv.Eventually(t, func() error { _, err := client.try("has-moved-down"); return err })
 		}
 		t.Logf("%v, %d kills, %d stops; the client that was left alone saw %s", duration, kills, stops, client.do("finish"))
