@@ -99,23 +99,21 @@ func sourceDir(tc *toolchain) (string, error) {
 	if dir := os.Getenv("SDPGO_SOURCE"); dir != "" {
 		return dir, nil
 	}
+	_, file, _, _ := runtime.Caller(0) // in the module cache, or in a checkout
+	if _, err := os.Stat(file); err == nil && filepath.IsAbs(file) {
+		return filepath.Join(file, "../../.."), nil
+	}
 	if info, ok := debug.ReadBuildInfo(); ok {
 		if m := cmp.Or(info.Main.Replace, &info.Main); m.Sum != "" {
 			return download(tc, m)
 		}
 	}
-	_, file, _, _ := runtime.Caller(0)
-	if _, err := os.Stat(file); err != nil || !filepath.IsAbs(file) {
-		return "", fmt.Errorf("this sdpgo was built from %s, which is not here: set SDPGO_SOURCE to a checkout of the same version", path.Dir(file))
-	}
-	return filepath.Join(file, "../../.."), nil
+	return "", fmt.Errorf("this sdpgo was built from %s, which is not here: set SDPGO_SOURCE to a checkout of the same version", path.Dir(file))
 }
 
-// download returns the folder of m in the module cache, where installing sdpgo
-// has left it unless the cache has been cleaned since.
+// download brings m into the module cache, and returns its folder.
 func download(tc *toolchain, m *debug.Module) (string, error) {
-	// A module of its own gives the go command the checksum to insist on, and
-	// spares it a question to the checksum database.
+	// A module of its own gives the go command the checksum to insist on.
 	dir, err := os.MkdirTemp("", "sdpgo")
 	if err != nil {
 		return "", err

@@ -13,7 +13,7 @@ import (
 	"strings"
 )
 
-// releases are those of Go whose own network tests have passed with the hooks.
+// releases are those of Go whose package net the hooks have been read against and tried with.
 var releases = []string{"go1.26", "go1.27"}
 
 // A toolchain is what "go env" says of the Go that a plain build would use.

@@ -2,9 +2,7 @@
 // built. There, this package and all that it imports are a private copy, whose
 // "net" is a copy too, without the hooks. cmd/sdpgo/_net holds the callers.
 //
-// Only interfaces are exported. What the compiler tells package net of this one
-// then stays the same when the library changes, so that the packages which import
-// net need not be compiled again.
+// Its types are interfaces, which name all that package net may ask of the library.
 package hook
 
 import (
@@ -79,6 +77,4 @@ type Stream interface {
 }
 
 // SettingsFor returns nil if the call that has ctx is to be left alone.
-//
-//go:noinline
 func SettingsFor(ctx context.Context) (Settings, error) { return resolve(ctx) }
