@@ -88,6 +88,9 @@ func (s suite) check(t *testing.T, move string) {
 		if s.excuses(name, hooked.failed[name]) {
 			continue
 		}
+		if move == "random" && name == "TestTCPReadWriteAllocs" {
+			continue // it counts the whole process's allocations, and each forced move makes some
+		}
 		only := "-run=^" + strings.ReplaceAll(name, "/", "$/^") + "$"
 		if len(s.run(t, "go", "SDPNET_TEST_MOVE=", only).failed) > 0 {
 			t.Logf("%s fails under go too", name)
