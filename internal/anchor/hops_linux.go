@@ -20,7 +20,7 @@ const (
 	markRDMA      hopMark = 159
 	markDirectory hopMark = 191
 
-	maxRouters = 30 // on the way, each of which takes one off
+	maxRouters = 15 // on the way, each of which takes one off
 )
 
 var errOwnHopLimit = &setup.Unavailable{Cause: "the socket has a hop limit of its own, which would have to change to mark it"}
