@@ -208,7 +208,7 @@ func (r *rig) exchange() error {
 func (r *rig) until(t *testing.T, done func() bool) {
 	t.Helper()
 	together(t, func() error {
-		for start := time.Now(); !done(); time.Sleep(time.Since(start) / 16) {
+		for start := time.Now(); !done(); time.Sleep(min(time.Since(start)/16, time.Millisecond)) {
 			if err := r.exchange(); err != nil || time.Since(start) > testenv.Patience() {
 				return err
 			}
