@@ -56,6 +56,7 @@ func TestRDMAAnnouncesOnlyWhatItHasTried(t *testing.T) {
 }
 
 func TestRDMACountsTheQueuesOfCards(t *testing.T) {
+	begin(t, needSoftRoCE)
 	pinned := map[bool]int64{}
 	for _, software := range []bool{true, false} {
 		t.Run(fmt.Sprint(software), func(t *testing.T) {
