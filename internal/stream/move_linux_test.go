@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -314,4 +315,40 @@ func TestCloseReadAfterAMoveDownStillReads(t *testing.T) {
 	_, err := b.Write([]byte("late"))
 	require.NoError(t, err)
 	require.NoError(t, expect(a, []byte("late")))
+}
+
+// hopeless is a Way whose attempts fail with err, once the channel is closed.
+type hopeless struct {
+	err   error
+	start chan struct{}
+}
+
+func (hopeless) Transport() setup.Transport { return setup.SHM }
+
+func (w hopeless) Meet(context.Context) (Meeting, error) {
+	<-w.start
+	return Meeting{}, w.err
+}
+
+func TestOnlyAnObstacleChangesTheChosenPathOfAnEndingStream(t *testing.T) {
+	for failure, want := range map[error]setup.Transport{
+		ErrNever: setup.SHM,
+		&setup.Unavailable{Cause: "no descriptors", Err: ErrNever}: setup.TCP,
+	} {
+		ends, way := connect(t), hopeless{failure, make(chan struct{})}
+		s := New(ends[1], Config{Settings: &setup.Config{Log: setup.Silent, Moves: setup.MoveAtOnce}, Way: way})
+		require.NoError(t, ends[0].Close())
+		require.NoError(t, expectEOF(s))
+		close(way.start)
+		testenv.Eventually(t, func() error {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if s.pairing.cancel != nil {
+				return errors.New("the attempt is still running")
+			}
+			return nil
+		})
+		require.Equal(t, want, s.Chosen())
+		require.NoError(t, s.Close())
+	}
 }

@@ -150,6 +150,7 @@ var errLegInUse = errors.New("the last link is still in use")
 
 func (s *Stream) attempt(ctx context.Context) {
 	err := s.pair(ctx)
+	peerLeft := s.peerLeft(err)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := &s.pairing
@@ -174,7 +175,21 @@ func (s *Stream) attempt(ctx context.Context) {
 	if next := time.Now().Add(pause); next.After(p.notTill) {
 		p.notTill = next
 	}
-	s.stayed(err)
+	if peerLeft {
+		s.countStay(causeUnfinished)
+	} else {
+		s.stayed(err)
+	}
+}
+
+// peerLeft reports whether an attempt has failed only because the connection is
+// ending. Nothing stood in the link's way then, so the chosen path is unchanged.
+func (s *Stream) peerLeft(failure error) bool {
+	if _, obstacle := errors.AsType[*setup.Unavailable](failure); failure == nil || obstacle {
+		return false
+	}
+	at, err := host.TCPOffsets(s.raw, s.config.Dialed)
+	return err == nil && at.PeerEnded
 }
 
 func (s *Stream) pair(ctx context.Context) error {

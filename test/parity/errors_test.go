@@ -297,8 +297,10 @@ func TestErrorsNameTheNetworkAskedFor(t *testing.T) {
 			require.NoError(t, err)
 			dialed, err := (&sdpnet.Dialer{Options: options}).Dial(asked, l.Addr().String())
 			require.NoError(t, err)
-			for _, c := range []net.Conn{dialed, testnet.Accept(t, l)} {
-				require.Equal(t, fast, sdpnet.TransportOf(c))
+			accepted := testnet.Accept(t, l)
+			require.Equal(t, fast, sdpnet.TransportOf(dialed))
+			require.Equal(t, fast, sdpnet.TransportOf(accepted))
+			for _, c := range []net.Conn{dialed, accepted} {
 				require.NoError(t, c.Close())
 				require.EqualError(t, readError(t, c),
 					fmt.Sprintf("read %s %v->%v: use of closed network connection", asked, c.LocalAddr(), c.RemoteAddr()))
