@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
 )
 
@@ -137,8 +138,13 @@ func (r *relay) awaitSilence(d time.Duration, ended, abandon <-chan struct{}) bo
 // until it has stored everything. A sender that has seen our end and sent its
 // own could no longer be reset if the disk filled. A silence ends the wait, as
 // the peer may be waiting for our end.
-func (r *relay) holdEnd(peerEnded, abandon <-chan struct{}) {
-	if !r.output.storage || r.sent.Load() > 0 {
+//
+// A listener holds it for RDMA too, to which a stream can no longer move once the
+// server has half-closed without a byte.
+func (r *relay) holdEnd(c stream, peerEnded, abandon <-chan struct{}) {
+	info := sdpnet.InfoOf(c)
+	willMove := r.listening && info.Transport == sdpnet.RDMA && info.Receiving == sdpnet.TCP
+	if !r.output.storage && !willMove || r.sent.Load() > 0 {
 		return
 	}
 	hold := maxHold
@@ -170,7 +176,7 @@ func (r *relay) send(c stream, peerEnded, abandon <-chan struct{}) error {
 			return err
 		}
 	}
-	r.holdEnd(peerEnded, abandon)
+	r.holdEnd(c, peerEnded, abandon)
 	select {
 	case <-abandon:
 		return nil

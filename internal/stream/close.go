@@ -40,12 +40,16 @@ func (s *Stream) CloseWrite() error {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
+	first := !s.writeShut
 	s.shutWrite()
 	s.mu.Unlock()
 
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	o := &s.out
+	if first && o.finSent {
+		return nil // tend was quicker, and a second shutdown fails once the peer has answered
+	}
 	if l := o.link; l != nil && l.remote {
 		l.carrier.AskForAck()
 		o.probing = true

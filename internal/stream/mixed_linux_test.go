@@ -181,3 +181,29 @@ func TestHalfCloseOfAQuietAcceptorSendsOnlyItsFIN(t *testing.T) {
 	together(t, func() error { return expectEOF(r.ends[0].anchor) })
 	require.ErrorIs(t, r.ends[1].Status().Why, errEndedUngreeted)
 }
+
+func TestDialerThatGoesOnAfterSuchAFINSaysWhyItStays(t *testing.T) {
+	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	dialer := r.ends[0]
+	require.NoError(t, r.ends[1].CloseWrite())
+	together(t, func() error { return expectEOF(dialer) })
+	require.Equal(t, setup.RDMA, dialer.Chosen(), "the server may just have closed")
+	_, err := dialer.Write([]byte{1})
+	require.NoError(t, err)
+	require.Equal(t, setup.TCP, dialer.Chosen())
+	require.ErrorIs(t, dialer.Status().Why, errEndedUngreeted)
+}
+
+func TestCloseWriteSucceedsThoughItsFINLeftInTheBackground(t *testing.T) {
+	r := newRig(t, "local", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	s, peer := r.ends[0], r.ends[1]
+	s.turn.Lock()
+	together(t, s.CloseWrite, func() error {
+		defer s.turn.Unlock()
+		for !s.out.shut.Load() {
+			time.Sleep(time.Millisecond)
+		}
+		s.tend()
+		return errors.Join(expectEOF(peer), peer.CloseWrite(), expectEOF(s))
+	})
+}

@@ -99,6 +99,7 @@ type pairing struct {
 
 	cancel  context.CancelFunc // of the attempt that is running
 	stopped bool
+	untold  error // why it has stopped, which matters only if the connection goes on
 	notTill time.Time
 	pause   time.Duration
 	hold    time.Duration
@@ -128,6 +129,10 @@ func (s *Stream) noteTraffic(n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := &s.pairing
+	if p.untold != nil {
+		s.stayed(p.untold)
+		p.untold = nil
+	}
 	if p.stopped || p.cancel != nil || s.leg != nil && s.leg.cause == nil {
 		return
 	}

@@ -162,6 +162,8 @@ func (s *Stream) takeGreeting(wait bool) error {
 		if w, ok := s.config.Way.(interface{ PeerIsPlain() }); ok {
 			w.PeerIsPlain()
 		}
+	} else {
+		s.pairing.untold = errEndedUngreeted
 	}
 	c.awaited.Store(false)
 	s.updateGuard()

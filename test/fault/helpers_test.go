@@ -135,7 +135,7 @@ const (
 
 // onLinks runs f on each network, with the second process as the dialer and then
 // as the listener, and on an anchored one at each stage. f calls connect for each
-// link that it needs.
+// link that it needs, before any t.Parallel.
 func onLinks(t *testing.T, f func(t *testing.T, connect func() link)) {
 	testenv.AllTransports(t, func(t *testing.T, network string) {
 		for i, role := range []string{"dialer", "listener"} {
@@ -158,7 +158,10 @@ func newLink(t *testing.T, network, role string, stage stage) link {
 	t.Cleanup(func() { count.Close() })
 	spec := testenv.Spec{Files: []*os.File{count}}
 	if stage == moving {
-		spec.Env = []string{restless}
+		// Both ends, or this one would take the other's moves for failures and hold off.
+		name, value, _ := strings.Cut(restless, "=")
+		require.NoError(t, os.Setenv(name, value)) // t.Setenv would forbid t.Parallel afterwards
+		defer os.Unsetenv(name)
 	}
 	k := link{network: network, count: count, peer: startAs(t, spec)}
 	if role == "dialer" {

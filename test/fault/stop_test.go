@@ -87,7 +87,6 @@ func TestStoppedDialerDelaysNoOther(t *testing.T) {
 // Deadlines and Close need no help from the peer, and the peer later gets
 // exactly what Write counted.
 func TestStoppedReader(t *testing.T) {
-	t.Parallel()
 	onLinks(t, func(t *testing.T, connect func() link) {
 		k := connect()
 		k.peer.Stop()
@@ -155,10 +154,9 @@ func TestKillWhileStopped(t *testing.T) {
 
 // Keepalive asks whether the host lives, not whether the process runs.
 func TestKeepAliveSparesStoppedPeer(t *testing.T) {
-	t.Parallel()
 	onLinks(t, func(t *testing.T, connect func() link) {
-		t.Parallel()
 		k := connect()
+		t.Parallel()
 		k.peer.do("echo")
 		require.NoError(t, k.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1}))
 		k.peer.Stop()

@@ -109,7 +109,7 @@ func scan(name string, node ast.Node, decls map[string]*facts) {
 			pkg, _ := n.X.(*ast.Ident)
 			lists := pkg != nil && pkg.Name == "testenv" && strings.HasSuffix(n.Sel.Name, "Transports")
 			f.rdma = f.rdma || lists
-			f.subtest = f.subtest || lists || n.Sel.Name == "Run"
+			f.subtest = f.subtest || lists || pkg != nil && pkg.Name == "t" && n.Sel.Name == "Run"
 		}
 		return true
 	})
