@@ -30,6 +30,9 @@ type Link struct {
 	reserved uint32 // the bulk position of the reservation
 	inBulk   bool   // the reservation is in the bulk ring
 
+	active         bool   // it has sent since it was last found dormant
+	sentAtDormancy uint32 // sent, at the last look for dormant links
+
 	// Receiving.
 	in         *[cellCount]cell
 	inBulkRing []byte
@@ -161,6 +164,10 @@ func (l *Link) Commit(n int, _ bool) {
 	if l.sent&(cellsPerPage-1) == 0 && l.usage.cellPages < cellCount/cellsPerPage-1 {
 		l.usage.cellPages++
 		l.touched()
+	}
+	if !l.active {
+		l.active = true
+		l.trunk.expectDormancy()
 	}
 }
 

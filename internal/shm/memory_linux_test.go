@@ -110,6 +110,35 @@ func TestLongStalledConnectionGivesPagesBack(t *testing.T) {
 	until(t, "the ring is back", func() bool { return resident(t, writer.link.ownRing()) == 0 })
 }
 
+func TestDormantLinkGivesPagesBackUnlessTheyAreUnread(t *testing.T) {
+	r := newRig(t, 0)
+	writer, reader := r.connect(t)
+	c, s := writer.stream(), reader.stream()
+	defer c.Abort()
+	defer s.Abort()
+	cells, got := bytesOf(writer.link.out), make([]byte, 5)
+	for _, readFirst := range []bool{true, false, true} {
+		_, err := c.Write([]byte("hello"))
+		require.NoError(t, err)
+		require.True(t, r.dialer.dormancy.due.Load())
+		if readFirst {
+			_, err = io.ReadFull(s, got)
+			require.NoError(t, err)
+		}
+		r.dialer.trimDormant()
+		require.NotZero(t, resident(t, cells), "it has only just sent")
+		r.dialer.trimDormant()
+		require.False(t, r.dialer.dormancy.due.Load(), "a dormant trunk still has a timer")
+		require.Equal(t, readFirst, resident(t, cells) == 0)
+		if !readFirst {
+			_, err = io.ReadFull(s, got)
+			require.NoError(t, err)
+		}
+		require.Equal(t, "hello", string(got))
+		clear(got)
+	}
+}
+
 // gulp has r take all of a full ring while w sleeps, and w go on.
 func gulp(t *testing.T, w, r *Link) {
 	fillRing(w)

@@ -71,6 +71,8 @@ type trunk struct {
 	freed   bool
 	onEnd   func()
 	janitor janitor
+
+	dormancy dormancy
 }
 
 // block is a mapped segment, and our private record of its slots.
@@ -298,6 +300,7 @@ func (t *trunk) tidy() {
 	case !t.running:
 		t.freed = true
 		t.janitor.stop()
+		t.dormancy.stop()
 		go t.free()
 	case t.retired.Load():
 		_ = unix.Shutdown(t.sock.fd, unix.SHUT_RDWR) // run sees that

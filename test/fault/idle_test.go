@@ -104,6 +104,8 @@ func BenchmarkIdleAnchored(b *testing.B) {
 		f.moveUp(b)
 		time.Sleep(settle)
 		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-moved")
+		time.Sleep(time.Minute)
+		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-a-minute-later")
 		for _, c := range f {
 			c.carry(64) // all of them still work
 		}
