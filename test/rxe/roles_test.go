@@ -138,7 +138,7 @@ func echo(args []string) error {
 			if s.setuid == "prompted" {
 				testenv.Say("setuid", syscall.Setuid(nobody))
 			}
-			testenv.Say("pinned", peak(), pinned())
+			testenv.Say("VmPin", peak(), pinned())
 		}
 	}()
 	testenv.Say("listening on", l.Addr())

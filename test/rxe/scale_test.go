@@ -31,7 +31,7 @@ func runCrowd(t *testing.T, listener, dialer, flags string, count int) (c crowd)
 	require.NoError(t, pair.await("the listener to unpin its memory", func() bool {
 		var now int
 		server.signal("USR1")
-		_, err := fmt.Sscan(server.expect("pinned"), &c.listenerKiB, &now)
+		_, err := fmt.Sscan(server.expect("VmPin"), &c.listenerKiB, &now)
 		require.NoError(t, err)
 		return now == 0
 	}))
