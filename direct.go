@@ -24,7 +24,7 @@ func (d *dial) direct(ctx context.Context, address string) (net.Conn, error) {
 
 // literal returns the address if package net has nothing to decide about it.
 func (d *dial) literal(address string) (netip.AddrPort, bool) {
-	if d.Control != nil || d.ControlContext != nil || d.LocalAddr != nil {
+	if d.hasControl() || d.LocalAddr != nil {
 		return netip.AddrPort{}, false
 	}
 	a, err := netip.ParseAddrPort(address)
@@ -76,7 +76,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 		if err != nil {
 			return err
 		}
-		if (user.Control != nil || user.ControlContext != nil) && host.Steered(socket) {
+		if user.hasControl() && host.Steered(socket) {
 			return call.failure(ctx, setup.Missed(setup.ErrSteered))
 		}
 		c, err := call.fast(ctx, remote)

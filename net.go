@@ -158,7 +158,7 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 			return err
 		}
 		if remote, err := anchor.Candidate(network, address); err == nil {
-			plan := anchor.Prepare(ctx, socket, remote, cfg)
+			plan := anchor.Prepare(ctx, socket, user.hasControl(), remote, cfg)
 			mu.Lock()
 			defer mu.Unlock()
 			plans[remote] = plan
@@ -200,6 +200,8 @@ func fellBack(c net.Conn, err error, m setup.Misses) (net.Conn, error) {
 	}
 	return c, err
 }
+
+func (d *Dialer) hasControl() bool { return d.Control != nil || d.ControlContext != nil }
 
 func (d *Dialer) control(ctx context.Context, network, address string, socket syscall.RawConn) error {
 	switch {

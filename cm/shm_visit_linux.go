@@ -19,7 +19,7 @@ func visit(ctx context.Context, source netip.Addr, remote netip.AddrPort) (net.C
 	d := net.Dialer{
 		LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(source, 0)),
 		KeepAlive: -1,
-		Control:   func(_, _ string, socket syscall.RawConn) error { return host.SetMark(socket, host.MarkVisit) },
+		Control:   func(_, _ string, socket syscall.RawConn) error { return host.MarkVisit(socket, remote.Addr()) },
 	}
 	d.SetMultipathTCP(false)
 	c, err := d.DialContext(ctx, "tcp", remote.String())
@@ -33,7 +33,7 @@ func visit(ctx context.Context, source netip.Addr, remote netip.AddrPort) (net.C
 // reached local, and not some other server.
 func hasVisited(user uint32, from, local netip.AddrPort) bool {
 	visitor, err := host.Here.FindConnected(from, local)
-	if err != nil || visitor.Inode == 0 || visitor.UID != user || visitor.ShowsMark && visitor.Mark != host.MarkVisit {
+	if err != nil || visitor.Inode == 0 || visitor.UID != user || !visitor.MayBeVisit {
 		return false
 	}
 	_, err = host.Here.FindConnected(local, from)

@@ -10,7 +10,6 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -186,6 +185,7 @@ func (a *Announcer) stop() {
 		}
 	}
 	a.name, a.paths = nil, [setup.Transports]io.Closer{}
+	sightings.forget(a.bound.Addr.Port())
 }
 
 // Accepted returns the stream of a connection that has just been accepted, which
@@ -195,25 +195,27 @@ func (a *Announcer) stop() {
 func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
 	misses := a.misses.Load()
 	local, remote := host.AddrPort(c.LocalAddr()), host.AddrPort(c.RemoteAddr())
-	excluded := a.cfg.ExcludedPeer(remote.Addr())
-	if a.cfg.Allowed.Has(setup.SHM) {
-		switch peer, err := a.ns.FindConnected(remote, local); {
-		case err != nil && !errors.Is(err, syscall.ENOENT):
-			misses = &setup.Misses{setup.SHM: shm.Explain(err), setup.RDMA: misses[setup.RDMA]}
-		case peer.Mark == host.MarkVisit:
+	hops := host.ArrivalHops(socketOf(c), remote.Addr())
+	if hops == host.VisitHops {
+		if peer, err := a.ns.FindConnected(remote, local); err == nil && peer.MayBeVisit {
 			return nil, nil
-		case peer.Mark == host.MarkAnchor && excluded == nil:
-			return stream.New(c, stream.Config{Settings: a.cfg, Way: &shmAcceptor{shmEnds{a.ns, local, remote, a.cfg}}}), &noMisses
 		}
 	}
-	if excluded != nil {
+	if excluded := a.cfg.ExcludedPeer(remote.Addr()); excluded != nil {
 		return nil, new(setup.Missed(excluded))
 	}
-	if s := a.acceptedRDMA(c, remote); s != nil {
-		return s, &setup.Misses{setup.SHM: misses[setup.SHM]}
-	}
-	if s := a.acceptedDirectory(c, remote); s != nil {
-		return s, &noMisses
+	switch {
+	case markLocal.isIn(hops) && a.cfg.Allowed.Has(setup.SHM):
+		way := &shmAcceptor{shmEnds{a.ns, local, remote, a.cfg}}
+		return stream.New(c, stream.Config{Settings: a.cfg, Way: way, Check: way.check}), &noMisses
+	case markRDMA.isIn(hops):
+		if s := a.acceptedRDMA(c, remote); s != nil {
+			return s, &setup.Misses{setup.SHM: misses[setup.SHM]}
+		}
+	case markDirectory.isIn(hops):
+		if s := a.acceptedDirectory(c, remote); s != nil {
+			return s, &noMisses
+		}
 	}
 	return nil, misses
 }

@@ -18,6 +18,8 @@ type Plan struct {
 	remote netip.AddrPort
 	misses setup.Misses
 
+	controlled bool
+
 	// start makes the stream, or says why not. It is nil if the listener is not ours.
 	start     func(a stream.Anchor) (*stream.Stream, error)
 	transport setup.Transport
@@ -44,9 +46,10 @@ func Candidate(network, address string) (netip.AddrPort, error) {
 }
 
 // Prepare looks for a listener of ours at remote, and marks the socket if there is
-// one. The socket must not be connected yet.
-func Prepare(ctx context.Context, socket syscall.RawConn, remote netip.AddrPort, cfg *setup.Config) *Plan {
-	p := &Plan{cfg: cfg, remote: host.Unmapped(remote)}
+// one. The socket must not be connected yet. controlled says that the program has
+// had its hands on it.
+func Prepare(ctx context.Context, socket syscall.RawConn, controlled bool, remote netip.AddrPort, cfg *setup.Config) *Plan {
+	p := &Plan{cfg: cfg, remote: host.Unmapped(remote), controlled: controlled}
 	why := p.excluded()
 	for _, t := range setup.FastOrder {
 		if p.misses[t] = cfg.Excluded(t); p.misses[t] != nil {

@@ -76,7 +76,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 
 // acceptedDirectory returns the stream of a connection that bears the mark, or nil.
 func (a *Announcer) acceptedDirectory(c stream.Anchor, remote netip.AddrPort) *stream.Stream {
-	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(setup.SHM) || !markDirectory.isOn(socketOf(c), remote.Addr()) {
+	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(setup.SHM) {
 		return nil
 	}
 	way := directoryWay{a.cfg, neighbor{a.cfg.Rendezvous, netip.AddrPortFrom(remote.Addr(), 0)}}

@@ -6,10 +6,10 @@
 // itself, and a dialer that has seen that marks its socket before it connects, so
 // that whichever process accepts the connection knows at once:
 //
-//	                the listener's sign          the dialer's mark
-//	shared memory   an abstract socket name      a socket option (host.MarkAnchor)
-//	RDMA            its answer on the RDMA port  its handshake's hop limit (hopMark)
-//	a directory     none                         another such hop limit
+//	                the listener's sign          the dialer's mark, a hop limit
+//	shared memory   an abstract socket name      markLocal
+//	RDMA            its answer on the RDMA port  markRDMA
+//	a directory     none                         markDirectory
 //
 // Anyone can put up a listener's sign, and all that it brings about is a mark. Only
 // the holder of a socket can mark it. Who is at the other end of a link is proven

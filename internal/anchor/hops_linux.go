@@ -2,21 +2,18 @@ package anchor
 
 import (
 	"net/netip"
-	"os"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
-// A hopMark is a dialer's mark for an acceptor in another network namespace: the hop
-// limit of its handshake, which the acceptor's kernel keeps. Hosts start theirs at
-// 64, 128 or 255, so no plain client arrives with one of these.
+// A hopMark is a dialer's mark for the acceptor: the hop limit of its handshake.
+// Hosts start theirs at 64, 128 or 255, so no plain client arrives with one of these.
 type hopMark int
 
 const (
+	markLocal     hopMark = 131 // which passes no router
 	markRDMA      hopMark = 159
 	markDirectory hopMark = 191
 
@@ -27,29 +24,20 @@ var errOwnHopLimit = &setup.Unavailable{Cause: "the socket has a hop limit of it
 
 // set marks a socket that is about to connect to that address.
 func (m hopMark) set(socket syscall.RawConn, to netip.Addr) error {
-	level, option := unix.IPPROTO_IP, unix.IP_TTL
-	if to.Is6() {
-		level, option = unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS
+	hops, err := host.HopLimit(socket, to)
+	if err == nil && hops != 64 && hops != 128 && (m != markLocal || hops != host.DefaultHopLimit(to)) {
+		return errOwnHopLimit
 	}
-	return host.Control(socket, func(fd int) error {
-		if hops, err := unix.GetsockoptInt(fd, level, option); err != nil || hops != 64 && hops != 128 {
-			return errOwnHopLimit
-		}
-		return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, level, option, int(m)))
-	})
+	if err == nil {
+		err = host.SetHopLimit(socket, to, int(m))
+	}
+	if err != nil {
+		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
+	}
+	return nil
 }
 
-// isOn reports whether a connection that was accepted from that address bears m.
-func (m hopMark) isOn(socket syscall.RawConn, from netip.Addr) bool {
-	// On an accepted socket, these hold the hop limit with which the handshake arrived.
-	level, option := unix.IPPROTO_IP, unix.IP_MULTICAST_TTL
-	if from.Is6() {
-		level, option = unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS
-	}
-	var hops int
-	err := host.Control(socket, func(fd int) (err error) {
-		hops, err = unix.GetsockoptInt(fd, level, option)
-		return err
-	})
-	return err == nil && hops <= int(m) && hops >= int(m)-maxRouters
+// isIn reports whether a handshake that arrived with that limit bore m.
+func (m hopMark) isIn(arrival int) bool {
+	return arrival == int(m) || m != markLocal && arrival < int(m) && arrival >= int(m)-maxRouters
 }

@@ -42,7 +42,7 @@ func plain(a netip.Addr) netip.Addr { return a.Unmap().WithZone("") }
 
 // acceptedRDMA returns the stream of a connection that bears the mark, or nil.
 func (a *Announcer) acceptedRDMA(c stream.Anchor, remote netip.AddrPort) *stream.Stream {
-	if !a.cfg.Allowed.Has(setup.RDMA) || remote.Addr().IsLoopback() || !markRDMA.isOn(socketOf(c), remote.Addr()) || rdmacm.Check() != nil {
+	if !a.cfg.Allowed.Has(setup.RDMA) || remote.Addr().IsLoopback() || rdmacm.Check() != nil {
 		return nil
 	}
 	return stream.New(c, stream.Config{Settings: a.cfg, Greeted: true, Way: &rdmaAcceptor{rdmaEnds: newRDMAEnds(c, a.cfg)}})

@@ -48,38 +48,43 @@ func hasListenerName(ns host.Namespace, inode uint32) (has bool, err error) {
 	return has, err
 }
 
-var (
-	errOldKernel  = &setup.Unavailable{Cause: "moving a TCP connection to shared memory needs Linux 5.10"}
-	errRedirected = &setup.Unavailable{Cause: "the kernel has led the connection elsewhere than to the listener on that port, as NAT does"}
-)
+var errRedirected = &setup.Unavailable{Cause: "the kernel has led the connection elsewhere than to the listener on that port, as NAT does"}
 
 func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 	ns, to := host.NamespaceOf(socket), p.remote.Addr()
 	if to.Is6() && to.IsLinkLocalUnicast() {
 		return shm.ErrZone
 	}
-	listener, kind, err := sightings.find(ns, p.remote)
+	listener, err := sightings.find(ns, p.remote)
 	switch {
 	case err != nil:
 		return err
-	case kind == plainListener:
+	case listener.kind == plainListener:
 		return shm.ErrPlainListener
+	case !p.controlled && listener.reached.Load():
+		// This socket is like the one that was examined then.
+		err = host.SetHopLimit(socket, to, int(markLocal))
 	case host.Steered(socket):
 		return setup.ErrSteered
-	case kind == directListener:
-		return p.suspect(unanchored{p.remote, listener.Inode}, socket)
-	case !listener.ShowsMark:
-		return errOldKernel
+	case listener.kind == directListener:
+		return p.suspect(unanchored{p.remote, listener.socket.Inode}, socket)
+	default:
+		err = markLocal.set(socket, to)
 	}
-	if err := host.SetMark(socket, host.MarkAnchor); err != nil {
-		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
+	if err != nil {
+		return err
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {
-		ends := shmEnds{ns, host.AddrPort(a.LocalAddr()), p.remote, p.cfg}
-		if _, err := ends.peer(); errors.Is(err, stream.ErrNever) {
-			return nil, errRedirected
+		way := &shmDialer{shmEnds{ns, host.AddrPort(a.LocalAddr()), p.remote, p.cfg}, socketOf(a)}
+		config := stream.Config{Settings: p.cfg, Dialed: true, Way: way, Check: way.check}
+		if !listener.reached.Load() {
+			if err := way.check(); err != nil {
+				return nil, err
+			}
+			listener.reached.Store(true)
+			config.Check = nil
 		}
-		return stream.New(a, stream.Config{Settings: p.cfg, Dialed: true, Way: &shmDialer{ends, socketOf(a)}}), nil
+		return stream.New(a, config), nil
 	}
 	return nil
 }
@@ -111,6 +116,18 @@ func (e shmEnds) peer() (host.Socket, error) {
 		return peer, fmt.Errorf("the peer's socket has gone: %w", stream.ErrNever)
 	}
 	return peer, explainSHM(err)
+}
+
+// check returns why the anchor can never have a link, if the kernel knows of a reason.
+func (e shmEnds) check() error {
+	_, err := e.ns.FindConnected(e.remote, e.local)
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		return errRedirected
+	case transient(err):
+		return nil
+	}
+	return shm.Explain(err)
 }
 
 func explainSHM(err error) error {

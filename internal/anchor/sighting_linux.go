@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,13 +25,13 @@ const (
 
 // Looking up a listener costs a tenth of a dial, so a run of dials shares the answer.
 const (
-	// One of ours is believed for oursFor, and only while it still has its name.
-	oursFor = time.Second
+	// Nothing tells us that a listener has gone. It is believed unseen only once it has
+	// been seen quickRun times in quick succession, and then only for unseenFor.
+	quickRun  = 16
+	unseenFor = 5 * time.Millisecond
 
-	// Nothing tells us that a plain one has gone. It is believed only once it has been
-	// seen plainRun times in quick succession, and then only for plainSeenFor.
-	plainRun     = 16
-	plainSeenFor = 5 * time.Millisecond
+	// For oursFor after a lookup, seeing its name is enough for one of ours.
+	oursFor = time.Second
 )
 
 type place struct {
@@ -41,8 +42,13 @@ type place struct {
 type sighting struct {
 	socket host.Socket
 	kind   listenerKind
-	at     time.Time
+	at     time.Time // when it was last seen
+	found  time.Time // when it was last looked up
 	run    int
+
+	// reached is set once a connection has been seen to reach the listener, and no
+	// NAT rule's target. Later dials check that only if they are asked for their path.
+	reached *atomic.Bool
 }
 
 type sightingTable struct {
@@ -54,26 +60,27 @@ var sightings sightingTable
 
 // find returns the listener that a connection to addr would reach, if nothing
 // redirects it.
-func (t *sightingTable) find(ns host.Namespace, addr netip.AddrPort) (host.Socket, listenerKind, error) {
+func (t *sightingTable) find(ns host.Namespace, addr netip.AddrPort) (sighting, error) {
 	t.mu.Lock()
 	last := t.last[place{ns, addr}]
 	t.mu.Unlock()
 	now := time.Now()
-	switch age := now.Sub(last.at); {
-	case last.kind == plainListener && last.run >= plainRun && age < plainSeenFor:
-		return last.socket, last.kind, nil
-	case last.kind == anchoredListener && age < oursFor:
-		if there, _ := hasListenerName(ns, last.socket.Inode); there {
-			return last.socket, last.kind, nil
+	if last.kind != directListener && last.run >= quickRun && now.Sub(last.at) < unseenFor {
+		return last, nil
+	}
+	seen, named := last, false
+	if last.kind == anchoredListener && now.Sub(last.found) < oursFor {
+		named, _ = hasListenerName(ns, last.socket.Inode)
+	}
+	if !named {
+		var err error
+		seen = sighting{found: now, reached: new(atomic.Bool)}
+		if seen.socket, seen.kind, err = lookUpListener(ns, addr); err != nil || ns == host.Here {
+			return seen, err
 		}
 	}
-	socket, kind, err := lookUpListener(ns, addr)
-	if err != nil || ns == host.Here {
-		return socket, kind, err
-	}
-	seen := sighting{socket: socket, kind: kind, at: now}
-	if socket.Inode == last.socket.Inode && now.Sub(last.at) < 2*plainSeenFor {
-		seen.run = min(last.run+1, plainRun)
+	if seen.at, seen.run = now, 0; seen.socket.Inode == last.socket.Inode && now.Sub(last.at) < 2*unseenFor {
+		seen.run = min(last.run+1, quickRun)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -81,10 +88,10 @@ func (t *sightingTable) find(ns host.Namespace, addr netip.AddrPort) (host.Socke
 		t.last = map[place]sighting{}
 	}
 	t.last[place{ns, addr}] = seen
-	return socket, kind, nil
+	return seen, nil
 }
 
-// forget is for a port on which this process has begun to listen.
+// forget is for a port on which this process has begun or ceased to listen.
 func (t *sightingTable) forget(port uint16) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

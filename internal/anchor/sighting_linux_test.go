@@ -18,10 +18,10 @@ func TestSightingFollowsTheListener(t *testing.T) {
 	require.NoError(t, err)
 	is := func(want listenerKind) {
 		t.Helper()
-		for range 2 * plainRun {
-			_, kind, err := sightings.find(host.NamespaceOf(socket), host.AddrPort(l.Addr()))
+		for range 2 * quickRun {
+			seen, err := sightings.find(host.NamespaceOf(socket), host.AddrPort(l.Addr()))
 			require.NoError(t, err)
-			require.Equal(t, want, kind)
+			require.Equal(t, want, seen.kind)
 		}
 	}
 	is(plainListener)

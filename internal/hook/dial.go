@@ -15,12 +15,12 @@ type dial struct {
 	*anchor.Plan
 }
 
-func (s settings) Dial(ctx context.Context, network, address string, socket syscall.RawConn) Dial {
+func (s settings) Dial(ctx context.Context, network, address string, socket syscall.RawConn, controlled bool) Dial {
 	remote, err := anchor.Candidate(network, address)
 	if err != nil {
 		return nil // package net will refuse it too
 	}
-	return dial{s, anchor.Prepare(ctx, socket, remote, s.cfg)}
+	return dial{s, anchor.Prepare(ctx, socket, controlled, remote, s.cfg)}
 }
 
 func (d dial) Connected(ctx context.Context, c *net.TCPConn) (Conn, error) {

@@ -15,8 +15,9 @@ import (
 
 // Settings are those of one dial or listener.
 type Settings interface {
-	// Dial takes the arguments of a net.Dialer's ControlContext.
-	Dial(ctx context.Context, network, address string, socket syscall.RawConn) Dial
+	// Dial takes the arguments of a net.Dialer's ControlContext, and whether the
+	// program has one of its own.
+	Dial(ctx context.Context, network, address string, socket syscall.RawConn, controlled bool) Dial
 
 	// Listen takes a listening socket, in the form of a connection. It returns nil
 	// for a plain listener.

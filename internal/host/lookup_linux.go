@@ -15,8 +15,9 @@ type Socket struct {
 	UID    uint32 // of the user who made or accepted it, as our user namespace sees it
 	V6Only bool
 
-	Mark      Mark
-	ShowsMark bool // false before Linux 5.10
+	// MayBeVisit is false if the socket lacks the sign of [MarkVisit]. Before Linux
+	// 5.10 there is no telling.
+	MayBeVisit bool
 
 	listening bool
 }
@@ -75,10 +76,11 @@ func (ns Namespace) lookUp(local, remote netip.AddrPort) (s Socket, err error) {
 		return s, errMalformed
 	}
 	s = Socket{
-		Cookie:    uint64(native.Uint32(reply[44:])) | uint64(native.Uint32(reply[48:]))<<32,
-		UID:       native.Uint32(reply[64:]),
-		Inode:     native.Uint32(reply[68:]),
-		listening: reply[1] == unix.BPF_TCP_LISTEN,
+		Cookie:     uint64(native.Uint32(reply[44:])) | uint64(native.Uint32(reply[48:]))<<32,
+		UID:        native.Uint32(reply[64:]),
+		Inode:      native.Uint32(reply[68:]),
+		MayBeVisit: true,
+		listening:  reply[1] == unix.BPF_TCP_LISTEN,
 	}
 	for kind, value := range attrs(reply[diagReplyLen:]) {
 		switch {
@@ -86,7 +88,7 @@ func (ns Namespace) lookUp(local, remote netip.AddrPort) (s Socket, err error) {
 		case kind == diagV6Only:
 			s.V6Only = value[0] != 0
 		case kind == diagOptions:
-			s.Mark, s.ShowsMark = markIn(value[0]), true
+			s.MayBeVisit = showsVisit(value[0])
 		}
 	}
 	return s, nil

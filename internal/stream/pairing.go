@@ -143,10 +143,29 @@ func (s *Stream) noteTraffic(n int) {
 		p.born, p.calls, p.bytes, lively = now, 0, 0, false
 		p.deferrals++
 	}
-	if (lively || s.config.Settings.Moves != setup.MoveWhenLively) && !now.Before(p.notTill) {
+	if !lively && s.config.Settings.Moves == setup.MoveWhenLively || now.Before(p.notTill) {
+		return
+	}
+	if s.checkWay(); !p.stopped {
 		ctx, cancel := context.WithTimeout(context.Background(), attemptLimit)
 		p.cancel = cancel
 		go s.attempt(ctx)
+	}
+}
+
+// checkWay runs Config.Check, once. The caller holds mu.
+func (s *Stream) checkWay() {
+	check := s.config.Check
+	if check == nil || s.closed.Load() {
+		return
+	}
+	s.config.Check = nil
+	if obstacle := check(); obstacle != nil {
+		// A connection that is over may have no other end left to find.
+		if at, err := host.TCPOffsets(s.raw, s.config.Dialed); err == nil && (!at.Ended || !at.PeerEnded) {
+			s.pairing.stop()
+			s.stayed(obstacle)
+		}
 	}
 }
 

@@ -74,6 +74,7 @@ func (s *Stream) Chosen() setup.Transport {
 }
 
 func (s *Stream) chosen() setup.Transport {
+	s.checkWay()
 	if s.history.why != nil {
 		return setup.TCP
 	}
@@ -108,9 +109,9 @@ func (s *Stream) withAnchor(n meter.Counters) meter.Counters {
 func (s *Stream) Status() Status {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	h, onLinks := &s.history, s.linkCounters()
+	chosen, h, onLinks := s.chosen(), &s.history, s.linkCounters()
 	st := Status{
-		Chosen: s.chosen(), Offered: s.config.Way.Transport(), Why: h.why,
+		Chosen: chosen, Offered: s.config.Way.Transport(), Why: h.why,
 		Sending: h.sending, Receiving: h.receiving, Adapter: h.adapter,
 		Moves: slices.Clone(h.moves), Counters: s.withAnchor(onLinks),
 	}

@@ -38,6 +38,10 @@ type Config struct {
 	// Doubt, unless it is nil, is why the stream may have no link. Status gives it
 	// until there is one.
 	Doubt error
+
+	// Check, unless it is nil, returns why the Way can never make a link. It costs
+	// more than a short connection should pay, so it is called once the answer matters.
+	Check func() error
 }
 
 // Stream is one end of an anchored stream. Its methods may be called from any

@@ -77,7 +77,7 @@ func socket(ctx context.Context, network string, family, sotype, proto int, ipv6
 					return err
 				}
 			}
-			dial = settings.Dial(ctx, network, address, raw)
+			dial = settings.Dial(ctx, network, address, raw, own != nil)
 			return nil
 		}
 	}
