@@ -60,8 +60,8 @@ func (e *Entry) Close() {
 }
 
 // Caught lets Poll say what it found: how many connections it woke, and whether
-// that was the answer to the last thing sent, on the connection that it woke last
-// time too. A Poll that reports work without calling Caught has found one answer.
+// that was the answer to the last thing sent, on the connection that it has woken
+// the last few times too. A Poll that reports work without calling Caught has found one answer.
 func (e *Entry) Caught(messages int, answer bool) { e.messages, e.answer = messages, answer }
 
 // Warm reports whether the source's poller is running, or would start if expected.

@@ -22,7 +22,12 @@ type lane struct {
 	// The entry's lock guards the rest.
 	sleeping  bool
 	lastWoken *slot
+	streak    int // how often in a row it has been woken again, up to loneStreak
 }
+
+// loneStreak marks a lone conversation. Among a few busy connections, one often
+// comes twice in a row by chance.
+const loneStreak = 3
 
 // newLane returns a lane that is asleep and has no blocks.
 func newLane(t *trunk, ours *trunkSide) *lane {
@@ -65,14 +70,16 @@ func (ln *lane) Poll() bool {
 		}
 		for ; set != 0; set &= set - 1 {
 			s := &b.slots[bits.TrailingZeros64(set)]
+			if ln.streak = min(ln.streak+1, loneStreak); s != ln.lastWoken {
+				ln.lastWoken, ln.streak = s, 0
+			}
 			if l := s.link.Load(); l != nil {
 				was := l.notify()
-				answer = was&awaitedAnswer != 0 && s == ln.lastWoken || was&awaitedDial != 0
+				answer = was&awaitedAnswer != 0 && ln.streak == loneStreak || was&awaitedDial != 0
 			} else {
 				ln.trunk.role.unclaimed(s)
 				answer = true
 			}
-			ln.lastWoken = s
 			woken++
 		}
 	}
