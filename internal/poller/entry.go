@@ -129,7 +129,7 @@ func (e *Entry) poll(t, patience time.Duration) (saved time.Duration, keep bool)
 	e.Caught(1, true)
 	if e.src.Poll() {
 		e.idleSince = 0 // the clock is read after the woken goroutines have run
-		saved = time.Duration(e.messages) * sleepCost
+		saved = time.Duration(e.messages) * messageWorth
 		if p := e.poller; p.lastHit != e {
 			p.lastHit = e
 		} else if e.answer {

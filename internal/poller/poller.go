@@ -13,6 +13,11 @@ const (
 	// would never catch each other awake, and a gRPC call's way through both programs.
 	pollStake = 200 * time.Microsecond
 
+	// messageWorth is what catching one message is worth to a poller. It is less than a
+	// sleep, since one doorbell often serves several, and since the poller's turns
+	// through Go's scheduler wake threads whose time no account sees.
+	messageWorth = sleepCost / 2
+
 	// answerWorth is what catching the answer of a lone conversation is worth. Both
 	// programs stand still until it has come, and a sleep would cost each of them
 	// the waking of several threads.
