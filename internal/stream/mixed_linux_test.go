@@ -207,3 +207,18 @@ func TestCloseWriteSucceedsThoughItsFINLeftInTheBackground(t *testing.T) {
 		return errors.Join(expectEOF(peer), peer.CloseWrite(), expectEOF(s))
 	})
 }
+
+func TestCleanCloseIsNoMoveDown(t *testing.T) {
+	for range 20 {
+		r := newRig(t, "remote", nil)
+		r.moveUp(t)
+		require.NoError(t, r.exchange())
+		s, peer := r.ends[0], r.ends[1]
+		s.mu.Lock()
+		l := s.leg
+		s.mu.Unlock()
+		together(t, s.Close, func() error { return errors.Join(expectEOF(peer), peer.Close()) })
+		s.onChange(l)
+		require.Len(t, s.Status().Moves, 1)
+	}
+}

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
-	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -49,8 +48,7 @@ const (
 // keeper holds the bytes that a remote link may yet lose.
 type keeper struct {
 	marker [markerLen]byte
-	kept   []byte // from head on, the link's bytes from offset from on
-	head   int
+	kept   ring // the link's bytes from offset from on
 	from   uint64
 	run    int  // Writes since the peer last had everything
 	asked  bool // for an acknowledgement of all that is kept
@@ -69,10 +67,10 @@ func (k *keeper) startKeeping(marker [32]byte) {
 }
 
 func (k *keeper) stopKeeping() {
-	k.kept, k.head, k.from, k.run, k.asked, k.probing = nil, 0, 0, 0, false, false
+	k.kept, k.from, k.run, k.asked, k.probing = ring{}, 0, 0, false, false
 }
 
-func (k *keeper) size() int { return len(k.kept) - k.head }
+func (k *keeper) size() int { return k.kept.size }
 
 // resumePoint is the offset from which a writer would send again.
 func resumePoint(acked uint64) uint64 {
@@ -87,20 +85,17 @@ func resumePoint(acked uint64) uint64 {
 func (k *keeper) forget(acked uint64) (beyond int) {
 	n := int(max(resumePoint(acked), k.from) - k.from)
 	k.from += uint64(n)
-	if beyond = n - k.size(); beyond >= 0 {
-		k.kept, k.head = k.kept[:0], 0
-		return beyond
-	}
-	k.head += n
-	return 0
+	beyond = max(n-k.size(), 0)
+	k.kept.drop(n - beyond)
+	return beyond
 }
 
 func (k *keeper) resumeFrom(acked uint64) []byte {
 	k.forget(acked)
 	if k.from == 0 {
-		return k.kept[k.head:]
+		return k.kept.after(nil)
 	}
-	return slices.Concat(k.marker[:], binary.BigEndian.AppendUint64(nil, k.from), k.kept[k.head:])
+	return k.kept.after(binary.BigEndian.AppendUint64(k.marker[:], k.from))
 }
 
 // beforeKeeping starts the watch over a Write, which may block on a dead link.
@@ -126,10 +121,7 @@ func (s *Stream) keep(l *leg, p []byte) {
 		k.run = 0
 	}
 	p = p[k.forget(acked):]
-	if len(k.kept)+len(p) > cap(k.kept) && k.head >= k.size() {
-		k.kept, k.head = k.kept[:copy(k.kept, k.kept[k.head:])], 0
-	}
-	k.kept = append(k.kept, p...)
+	k.kept.push(p)
 	if k.run++; k.size() > maxKept {
 		l.carrier.Cut(errNoAcks)
 	}
@@ -234,7 +226,8 @@ func (s *Stream) tendLink(l *leg, quiet bool) {
 		o.forget(l.carrier.Acked())
 		s.markLinger(false)
 		if o.tick == 0 {
-			o.kept, o.head, o.probing = slices.Clone(o.kept[o.head:]), 0, false
+			o.kept.resize(o.size())
+			o.probing = false
 			l.probe(false)
 		}
 	case quiet && o.asked:

@@ -136,8 +136,10 @@ func (s *Stream) movedUp(l *leg) {
 // movedDown records that our direction leaves l, and on a remote link both.
 func (s *Stream) movedDown(l *leg, cause error) {
 	h := &s.history
-	l.cause, h.sending = cause, setup.TCP
-	if l.remote {
+	if l.cause = cause; s.closed.Load() && l.carrier.Acked() == l.conn.Counters().BytesSent {
+		return // the link has carried all that it had to
+	}
+	if h.sending = setup.TCP; l.remote {
 		h.receiving = setup.TCP
 	}
 	why := &setup.Unavailable{Cause: "the link failed", Err: cause}
