@@ -161,7 +161,7 @@ func newLink(t *testing.T, network, role string, stage stage) link {
 		// Both ends, or this one would take the other's moves for failures and hold off.
 		name, value, _ := strings.Cut(restless, "=")
 		require.NoError(t, os.Setenv(name, value)) // t.Setenv would forbid t.Parallel afterwards
-		defer os.Unsetenv(name)
+		defer func() { require.NoError(t, os.Unsetenv(name)) }()
 	}
 	k := link{network: network, count: count, peer: startAs(t, spec)}
 	if role == "dialer" {
