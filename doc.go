@@ -21,16 +21,17 @@
 // and resets plain clients.
 //
 // Connections have TCP's addresses, errors, deadlines and half-close. One with a
-// plain peer is a real *net.TCPConn, and the others are not, so assert [Conn] and
-// [Listener] instead of *net.TCPConn and *net.TCPListener. Under "tcp" they all have
-// SyscallConn and File. [TransportOf] and [InfoOf] tell which path a connection
-// took, and why.
+// plain peer is a real *net.TCPConn (but see [Options.Rendezvous]), and the others are
+// not, so assert [Conn] and [Listener] instead of *net.TCPConn and *net.TCPListener.
+// Under "tcp" they all have SyscallConn and File. [TransportOf] and [InfoOf] tell which
+// path a connection took, and why.
 //
 // # Environment
 //
 //	SDPNET_TRANSPORTS         a comma list of shm, rdma and tcp, which narrows the choice
 //	SDPNET_PORTS              a comma list of ports and ranges, as [Options.Ports]
 //	SDPNET_PEERS              a comma list of prefixes, as [Options.Peers]
+//	SDPNET_RENDEZVOUS         a directory: the default for [Options.Rendezvous]
 //	SDPNET_HANDSHAKE_TIMEOUT  a duration: the default for [Options.HandshakeTimeout]
 //	SDPNET_ZEROCOPY           auto, read, write or off: the default for [Options.ZeroCopy]
 //	SDPNET_LOSS_TIMEOUT       a duration: the default for [Options.LossTimeout]

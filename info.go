@@ -29,14 +29,14 @@ type Info struct {
 	// Moves are the stream's latest changes of path, oldest first.
 	Moves []Move `json:"moves,omitempty"`
 
-	// Paths counts the bytes on each path. It is zero for package net's own types.
+	// Paths counts the bytes on each path. It is zero for a connection with a plain peer.
 	Paths Paths `json:"paths"`
 
 	// PassedOver says why each faster transport was not used. It is empty for a
 	// connection that this package did not make.
 	PassedOver []*PathError `json:"passed_over,omitempty"`
 
-	// Counters are zero for package net's own types. They count bytes on every path.
+	// Counters count bytes on every path. They are zero for a connection with a plain peer.
 	Counters Counters `json:"counters"`
 }
 

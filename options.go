@@ -18,7 +18,7 @@ type Options struct {
 	// Ports and Peers, if not empty, choose which connections of the network "tcp"
 	// may leave TCP: those whose listener has one of the ports, and whose other end
 	// has an address in one of the prefixes. SDPNET_PORTS and SDPNET_PEERS narrow
-	// them further.
+	// them further. A listener on any network also refuses direct dials from other peers.
 	Ports []PortRange
 	Peers []netip.Prefix
 
@@ -34,7 +34,9 @@ type Options struct {
 
 	// Rendezvous is a directory that containers on one host share. With it at both
 	// ends, a "tcp" connection between two network namespaces can move to shared
-	// memory. The default is SDPNET_RENDEZVOUS. See docs/containers.md.
+	// memory. A dial to a private or on-link address then gives this package's type,
+	// until the server has proved plain. The default is SDPNET_RENDEZVOUS. See
+	// docs/containers.md.
 	Rendezvous string
 
 	// DirectFromAnyUser lets every local user connect to a "tcp" listener over shared
@@ -44,7 +46,9 @@ type Options struct {
 
 	// HandshakeTimeout is how long the first dial to a listener on another host waits
 	// to learn whether that is ours. The default is SDPNET_HANDSHAKE_TIMEOUT, or else
-	// 300 ms. It is never over a quarter of the time that the dial has left.
+	// 300 ms. It is never over a quarter of the time that the dial has left. It also
+	// bounds the wait for a listener that takes only direct connections, and the
+	// handshake of UpgradeUnix.
 	HandshakeTimeout time.Duration
 
 	// RDMAAnyAddress makes a "tcp" dial try RDMA toward any address, not only
@@ -63,7 +67,8 @@ type Options struct {
 	SharedReceiveQueue bool
 
 	// InlineLimit caps the size of RDMA sends that are copied into the work
-	// request. Zero means the adapter's limit, and a negative value means none.
+	// request. Zero means 256 bytes, or the adapter's limit if that is less. A negative
+	// value means no inline sends.
 	InlineLimit int
 
 	// LossTimeout is about how long this end of a direct RDMA connection rides out
@@ -73,7 +78,7 @@ type Options struct {
 	LossTimeout time.Duration
 
 	// TrafficClass is the type-of-service byte of RDMA packets: four times the
-	// DSCP. The default is SDPNET_TRAFFIC_CLASS, or else the TCP socket's IP_TOS.
+	// DSCP. The default is SDPNET_TRAFFIC_CLASS, or else under "tcp" the socket's IP_TOS.
 	// Set it at both ends: the one that connects the queue pair decides.
 	TrafficClass uint8
 }

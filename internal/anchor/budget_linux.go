@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A trunk takes three descriptors at each end, which a later connection may need.
+// A trunk keeps two descriptors at each end, which a later connection may need.
 // So a process has one trunk for this many descriptors of its limit, at most.
 const descriptorsPerTrunk = 32
 

@@ -65,7 +65,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 	case time.Now().Before(way.peer.recall().plainUntil):
 		return errPlainBehindAddress
 	}
-	err := markDirectory.set(socket, to)
+	err := p.mark(socket, markDirectory)
 	if err == nil {
 		p.start = func(a stream.Anchor) (*stream.Stream, error) {
 			return way.start(a, true, &directoryDialer{way, host.AddrPort(a.LocalAddr())}), nil

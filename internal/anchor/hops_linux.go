@@ -22,19 +22,23 @@ const (
 
 var errOwnHopLimit = &setup.Unavailable{Cause: "the socket has a hop limit of its own, which would have to change to mark it"}
 
-// set marks a socket that is about to connect to that address.
-func (m hopMark) set(socket syscall.RawConn, to netip.Addr) error {
-	hops, err := host.HopLimit(socket, to)
-	if err == nil && hops != 64 && hops != 128 && (m != markLocal || hops != host.DefaultHopLimit(to)) {
+// mark marks a socket that is about to connect.
+func (p *Plan) mark(socket syscall.RawConn, m hopMark) error {
+	to := p.remote.Addr()
+	if p.controlled && hasOwnHopLimit(socket, to) {
 		return errOwnHopLimit
 	}
-	if err == nil {
-		err = host.SetHopLimit(socket, to, int(m))
-	}
-	if err != nil {
+	if err := host.SetHopLimit(socket, to, int(m)); err != nil {
 		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
 	}
 	return nil
+}
+
+// hasOwnHopLimit counts 255 even where that is the default: a server may insist on it,
+// to admit only its neighbors.
+func hasOwnHopLimit(socket syscall.RawConn, to netip.Addr) bool {
+	hops, err := host.HopLimit(socket, to)
+	return err == nil && hops != 64 && (hops == 255 || hops != host.DefaultHopLimit(to))
 }
 
 // isIn reports whether a handshake that arrived with that limit bore m.

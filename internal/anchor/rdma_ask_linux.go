@@ -65,7 +65,7 @@ func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
 	} else if err != nil {
 		return err
 	}
-	if err := markRDMA.set(socket, to); err != nil {
+	if err := p.mark(socket, markRDMA); err != nil {
 		return err
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {

@@ -61,17 +61,12 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 		return err
 	case listener.kind == plainListener:
 		return shm.ErrPlainListener
-	case !p.controlled && listener.reached.Load():
-		// This socket is like the one that was examined then.
-		err = host.SetHopLimit(socket, to, int(markLocal))
-	case host.Steered(socket):
+	case (p.controlled || !listener.reached.Load()) && host.Steered(socket): // or it is like the last
 		return setup.ErrSteered
 	case listener.kind == directListener:
 		return p.suspect(unanchored{p.remote, listener.socket.Inode}, socket)
-	default:
-		err = markLocal.set(socket, to)
 	}
-	if err != nil {
+	if err := p.mark(socket, markLocal); err != nil {
 		return err
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {

@@ -46,8 +46,8 @@ func BoundOf(socket syscall.RawConn) (b Bound, err error) {
 	return b, err
 }
 
-// v6Only is for a socket that listens on "::". Until 2025, one that uses MPTCP, as
-// Go's do, could not be asked itself.
+// v6Only is for a socket that listens on "::". Older kernels do not answer this for
+// an MPTCP socket, which Go's listeners are.
 func v6Only(fd int, port uint16) (bool, error) {
 	if only, err := unix.GetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY); err == nil {
 		return only != 0, nil

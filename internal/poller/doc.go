@@ -10,7 +10,7 @@
 // # The policy
 //
 // Staying awake must pay for itself. Each Spinner and each poller keeps an
-// account. A message that it catches awake adds the time that a sleep would have
+// account. A message that it catches awake adds about what a sleep would have
 // cost, and the time that it spent waiting is taken off. One wait may use a fixed
 // stake and an eighth of the balance. When the balance is used up, a number of
 // waits sleep at once before a new stake is granted. That number grows with each

@@ -135,7 +135,7 @@ func TestStreamComesBackAfterAFailure(t *testing.T) {
 	r := newRig(t, "remote", nil)
 	r.moveUp(t)
 	r.link(0).Evict()
-	r.until(t, func() bool { return !r.isUp() })
+	r.until(t, func() bool { return r.ends[0].Status().Sending == setup.TCP })
 	st := r.ends[0].Status()
 	require.Equal(t, setup.TCP, st.Chosen)
 	require.ErrorIs(t, st.Why, syscall.ENETDOWN)

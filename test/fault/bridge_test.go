@@ -254,14 +254,9 @@ func TestTwoNetworksWithTheSameAddresses(t *testing.T) {
 	require.Equal(t, "tcp", first.do("sending"))
 
 	echo(firstServer)
-	clients := []remote{first, second}
-	for _, client := range clients {
-		client.Send("move-up")
-	}
-	for _, client := range clients {
-		_, err := client.answer()
-		require.NoError(t, err)
-	}
+	// They have one name between them, so they pair only by luck while both are busy.
+	first.do("move-up")
+	second.do("move-up")
 	firstServer.Kill()
 	second.do("round-trip", 200_000)
 	_, err := first.try("round-trip", 100)

@@ -1,4 +1,4 @@
-// Package release tests today's sdpcat against that of the released commit,
+// Package release tests the working tree's sdpcat against that of the released commit,
 // each as client and as server.
 //
 // It builds both with scripts/released, which needs the repository's history.
