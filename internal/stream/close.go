@@ -22,6 +22,7 @@ const (
 
 // CloseRead is *net.TCPConn's.
 func (s *Stream) CloseRead() error {
+	s.forgoGreeting()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed.Load() {

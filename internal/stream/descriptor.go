@@ -33,22 +33,27 @@ func (s *Stream) RawControl(f func(fd uintptr)) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if l := s.leg; l != nil && l.moved && l.cause == nil && !s.writeShut {
-		at, err := host.TCPOffsets(s.raw, s.config.Dialed)
-		switch {
-		case err != nil:
-		case at.Ended && l.remote:
-			s.shutWrite()
-		case at.Ended:
+	l := s.leg
+	if s.writeShut || l == nil && s.pairing.stopped {
+		return nil
+	}
+	onLink := l != nil && l.moved && l.cause == nil
+	switch at, err := host.TCPOffsets(s.raw, s.config.Dialed); {
+	case err != nil:
+	case at.Ended && onLink && l.remote:
+		s.shutWrite()
+	case at.Ended:
+		if s.anchorShut = true; l != nil && (onLink || !l.moved) {
 			s.endDirection(l)
-		case at.Open && at.Written != l.offset && l.remote:
-			// The bytes have taken the place where the link's would be sent again.
-			s.breakOff(errWrittenInControl)
-			l.carrier.Cut(errPinned)
-			dissolve(s.raw)
-		case at.Open && at.Written != l.offset:
-			s.pinSending()
 		}
+	case !onLink || at.Written == l.offset:
+	case l.remote:
+		// The bytes have taken the place where the link's would be sent again.
+		s.breakOff(errWrittenInControl)
+		l.carrier.Cut(errPinned)
+		dissolve(s.raw)
+	default:
+		s.pinSending()
 	}
 	return nil
 }
@@ -107,6 +112,13 @@ func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 	}
 }
 
+// An outcome is what a caller of RawRead made of an offer.
+type outcome struct {
+	taken     int  // bytes
+	tookError bool // that came behind them
+	done      bool // what it returned
+}
+
 // RawRead is syscall.RawConn's Read. While the anchor's next bytes may not be the
 // stream's, f is given a substitute: a socket that holds those that are.
 func (s *Stream) RawRead(f func(fd uintptr) bool) error {
@@ -128,8 +140,11 @@ func (s *Stream) RawRead(f func(fd uintptr) bool) error {
 		if errors.Is(end, os.ErrDeadlineExceeded) || errors.Is(end, net.ErrClosed) {
 			return end
 		}
-		taken, done, err := offer(s.in.ready, end, f)
-		if s.consumeReady(taken); done || err != nil {
+		o, err := offer(s.in.ready, end, f)
+		if end != nil && !errors.Is(end, io.EOF) && !o.tookError {
+			s.hold(end)
+		}
+		if s.consumeReady(o.taken); o.done || err != nil {
 			return err
 		}
 		if end != nil || len(s.in.ready) >= maxOffer {
@@ -197,12 +212,8 @@ func (s *Stream) prepareOffer(wait bool) error {
 		n, err = s.read(scratch[:offerLen], false)
 		in.ready = append(in.ready, scratch[:n]...)
 	}
-	switch {
-	case errors.Is(err, errWouldBlock):
+	if errors.Is(err, errWouldBlock) {
 		return nil
-	case len(in.ready) > 0 && anchorFailed(err):
-		s.hold(err)
-		return io.EOF
 	}
 	return err
 }
@@ -212,7 +223,7 @@ var (
 	errUnreadInLink = errors.New("bytes that came by the fast path are unread, and the socket cannot give them; read them first")
 	errPeerStays    = errors.New("the peer has not left the fast path in time; it may be stopped")
 	errNoFirstByte  = errors.New("the server's first bytes carry a greeting that must not reach another reader; read one byte first, or dial with only the TCP transport")
-	errStreamBroken = errors.New("the fast path has failed, and the socket would not show that")
+	errStreamBroken = errors.New("the connection has failed, and the socket would not show that")
 )
 
 // Detach moves both directions down for good, so that the anchor alone is the
@@ -250,7 +261,7 @@ func (s *Stream) leaveForGood(first bool) (done bool, err error) {
 	switch {
 	case s.closed.Load():
 		err = net.ErrClosed
-	case s.failure.broken.Load():
+	case s.failure.broken.Load(), s.failure.unreported != nil:
 		err = errStreamBroken
 	case l != nil && !l.inDone && l.carrier.State().Unread, first && s.in.held.Load() > 0:
 		err = errUnreadInLink
@@ -261,12 +272,13 @@ func (s *Stream) leaveForGood(first bool) (done bool, err error) {
 		s.pinSending()
 	}
 	done = s.leg == nil
+	mayOwe := (l != nil || s.history.links > 0) && s.config.Way.Transport().Remote()
 	s.mu.Unlock()
 	if err != nil {
 		return false, err
 	}
 	s.exposed.Store(true)
-	if s.secret.unsent.Load() || s.linger.set.Load() || l != nil && l.remote {
+	if s.secret.unsent.Load() || s.linger.set.Load() || mayOwe {
 		if !s.turn.TryLock() {
 			return false, nil
 		}

@@ -298,7 +298,7 @@ func (s *Stream) attach(m Meeting) (*leg, error) {
 	if s.readShut {
 		_ = l.conn.CloseRead()
 	}
-	if s.writeShut {
+	if s.writeShut || s.anchorShut {
 		s.endDirection(l)
 	}
 	s.review()

@@ -177,7 +177,10 @@ func (s *Stream) prove(ctx context.Context, l *leg, binding []byte) error {
 	}
 	ours := link.Note{Kind: noteChallenge}
 	rand.Read(ours.Data[:])
-	s.secret.asked.Store(true)
+	// Whoever stops the pairing and then finds this unset knows that we will not ask.
+	if s.secret.asked.Store(true); ctx.Err() != nil {
+		return ctx.Err()
+	}
 	if err := send(ours); err != nil {
 		return err
 	}
@@ -241,6 +244,26 @@ func (s *Stream) awaitSecret(ctx context.Context, l *leg) (key [secretLen]byte, 
 		return s.secret.known
 	})
 	return key, err
+}
+
+var errReadShutUngreeted = &setup.Unavailable{Cause: "the client called CloseRead before the server's first byte"}
+
+// forgoGreeting comes before a CloseRead. Once both directions are shut down, a
+// greeting would draw a reset from our kernel, which would drop our unsent bytes.
+func (s *Stream) forgoGreeting() {
+	c := &s.secret
+	if !c.awaited.Load() {
+		return
+	}
+	s.mu.Lock()
+	if !s.pairing.stopped {
+		s.pairing.stop()
+		s.stayed(errReadShutUngreeted)
+	}
+	s.mu.Unlock()
+	for start := time.Now(); c.asked.Load() && c.awaited.Load() && time.Since(start) < ackWait; time.Sleep(firstKnock) {
+		s.catchUp()
+	}
 }
 
 // awaitAskedGreeting keeps a greeting that we have asked for from arriving at a

@@ -183,11 +183,13 @@ func (s *Stream) tendAfter(tick time.Duration) {
 		}
 	}
 	if len(o.owed) > 0 {
+		s.mu.Lock() // a Read that finds the error gone must find it held
 		n, err := sendNow(s.raw, o.owed)
-		o.owed, o.offset = o.owed[n:], o.offset+uint64(n)
 		if anchorFailed(err) {
-			s.hold(err)
+			s.failure.hold(err)
 		}
+		s.mu.Unlock()
+		o.owed, o.offset = o.owed[n:], o.offset+uint64(n)
 		if len(o.owed) > 0 && (err == nil || errors.Is(err, errWouldBlock)) {
 			s.markLinger(true)
 			s.tickAfter(min(max(2*tick, firstTick), lastTick))

@@ -18,8 +18,8 @@ func hasError(syscall.RawConn) bool                   { return false }
 func discardInput(syscall.RawConn)                    {}
 func dissolve(syscall.RawConn)                        {}
 
-func offer([]byte, error, func(uintptr) bool) (int, bool, error) {
-	return 0, false, errors.ErrUnsupported
+func offer([]byte, error, func(uintptr) bool) (outcome, error) {
+	return outcome{}, errors.ErrUnsupported
 }
 
 type watch struct{}

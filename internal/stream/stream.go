@@ -73,6 +73,7 @@ type Stream struct {
 	leg                 *leg
 	reading, writing    deadline
 	readShut, writeShut bool
+	anchorShut          bool // the program has ended our direction through the descriptor
 	failure             failure
 	pairing             pairing
 	secret              secret
@@ -133,8 +134,12 @@ type failure struct {
 func (s *Stream) hold(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failure.unreported == nil && !errors.Is(err, syscall.EPIPE) {
-		s.failure.unreported = err
+	s.failure.hold(err)
+}
+
+func (f *failure) hold(err error) {
+	if f.unreported == nil && !errors.Is(err, syscall.EPIPE) {
+		f.unreported = err
 	}
 }
 

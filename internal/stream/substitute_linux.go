@@ -22,13 +22,13 @@ func (p substitute) Close() error {
 var substitutes host.Spares[struct{}, substitute]
 
 // offer calls f with a socket that holds bytes, and then end if that is not nil. It
-// returns how many bytes f took, and what f returned.
-func offer(bytes []byte, end error, f func(fd uintptr) bool) (taken int, done bool, err error) {
+// returns what f made of them.
+func offer(bytes []byte, end error, f func(fd uintptr) bool) (o outcome, err error) {
 	p, ok := substitutes.Take(struct{}{})
 	if !ok {
 		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
-			return 0, false, os.NewSyscallError("socketpair", err)
+			return o, os.NewSyscallError("socketpair", err)
 		}
 		p = substitute{fds[0], fds[1]}
 	}
@@ -36,29 +36,29 @@ func offer(bytes []byte, end error, f func(fd uintptr) bool) (taken int, done bo
 	if len(bytes) > 0 {
 		if loaded, err = unix.Write(p.ours, bytes); err != nil {
 			_ = p.Close()
-			return 0, false, os.NewSyscallError("write", err)
+			return o, os.NewSyscallError("write", err)
 		}
 	}
 	if end != nil && loaded == len(bytes) {
-		return offerLast(p, loaded, end, f)
+		return offerLast(p, loaded, end, f), nil
 	}
-	done = f(uintptr(p.lent))
-	left := 0
-	if loaded > 0 {
-		left = takeBack(p.lent)
+	if o.done = f(uintptr(p.lent)); loaded > 0 {
+		o.taken = loaded - takeBack(p.lent)
 	}
 	substitutes.Give(struct{}{}, p)
-	return loaded - left, done, nil
+	return o, nil
 }
 
-func offerLast(p substitute, loaded int, end error, f func(fd uintptr) bool) (int, bool, error) {
+func offerLast(p substitute, loaded int, end error, f func(fd uintptr) bool) (o outcome) {
 	defer unix.Close(p.lent)
 	if !errors.Is(end, io.EOF) {
 		_, _ = unix.Write(p.lent, []byte{0}) // a close with this unread is a reset
 	}
 	unix.Close(p.ours)
-	done := f(uintptr(p.lent))
-	return loaded - takeBack(p.lent), done, nil
+	o.done = f(uintptr(p.lent))
+	pending, err := unix.GetsockoptInt(p.lent, unix.SOL_SOCKET, unix.SO_ERROR)
+	o.tookError, o.taken = err == nil && pending == 0, loaded-takeBack(p.lent)
+	return o
 }
 
 // takeBack empties a socket, and returns how many bytes it held.

@@ -98,7 +98,7 @@ func (s *Stream) WriteBuffers(bufs [][]byte) (n int, err error) {
 	}
 	if len(gathered) > 0 {
 		send(gathered)
-	} else {
+	} else if n == 0 {
 		err = s.interrupted(&s.writing)
 	}
 	return n, err
@@ -220,9 +220,10 @@ func (s *Stream) moveUp() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	l := s.leg
-	if l == nil || l.outDone || l.moved || s.writeShut || o.link != nil {
+	invited := l != nil && l.ready && l.invited && !l.outDone && !l.moved && !s.writeShut
+	if !invited || o.link != nil {
 		// A leg whose direction has ended is left by the Write that finds it so.
-		s.invited.Store(l != nil && !l.outDone && !l.moved && !s.writeShut)
+		s.invited.Store(invited)
 		return
 	}
 	up := link.Note{Kind: noteUp, Offset: o.offset}
