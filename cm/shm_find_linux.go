@@ -259,12 +259,13 @@ func checkOwner(fd int, owner uint32) error {
 			Remedy: `dial "tcp", or have the server make its socket as the user that it runs as`,
 			Err:    unix.EACCES,
 		}
-	case !host.NamesOneUser(owner):
-		return &setup.Unavailable{
-			Cause:  "no proof of the listener: its user is not mapped in this user namespace",
-			Remedy: "map the server's user into the namespace",
-			Err:    unix.EACCES,
-		}
 	}
-	return nil
+	if one, err := host.NamesOneUser(owner); one || err != nil {
+		return err
+	}
+	return &setup.Unavailable{
+		Cause:  "no proof of the listener: its user is not mapped in this user namespace",
+		Remedy: "map the server's user into the namespace",
+		Err:    unix.EACCES,
+	}
 }

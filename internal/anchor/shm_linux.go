@@ -169,14 +169,15 @@ func credentials(file *os.File, peer host.Socket) (*unix.Ucred, error) {
 			Cause: fmt.Sprintf("no proof of the peer: user %d offers shared memory, but user %d has the connection", cred.Uid, peer.UID),
 			Err:   unix.EACCES,
 		}
-	case !host.NamesOneUser(peer.UID):
-		return nil, &setup.Unavailable{
-			Cause:  "no proof of the peer: its user is not mapped in this user namespace",
-			Remedy: "map the peer's user into the namespace",
-			Err:    unix.EACCES,
-		}
 	}
-	return cred, nil
+	if one, err := host.NamesOneUser(peer.UID); one || err != nil {
+		return cred, shm.Explain(err)
+	}
+	return nil, &setup.Unavailable{
+		Cause:  "no proof of the peer: its user is not mapped in this user namespace",
+		Remedy: "map the peer's user into the namespace",
+		Err:    unix.EACCES,
+	}
 }
 
 var errFewDescriptors = &setup.Unavailable{

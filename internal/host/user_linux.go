@@ -1,50 +1,78 @@
 package host
 
 import (
+	"errors"
 	"os"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
 
+// A fixedFile is a file whose text does not change, so that it is read only once.
+type fixedFile struct {
+	path string
+	text atomic.Pointer[string]
+}
+
+// read returns nothing for a file that we may not have. It fails only for a shortage,
+// which may pass.
+func (f *fixedFile) read() (string, error) {
+	if text := f.text.Load(); text != nil {
+		return *text, nil
+	}
+	b, err := os.ReadFile(f.path)
+	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+		return "", err
+	}
+	f.text.Store(new(string(b)))
+	return string(b), nil
+}
+
+var (
+	overflowFile = fixedFile{path: "/proc/sys/kernel/overflowuid"}
+	userMapFile  = fixedFile{path: "/proc/self/uid_map"}
+)
+
 // overflowUID is how the kernel shows a user that our namespace does not map.
-var overflowUID = sync.OnceValue(func() uint32 {
-	b, _ := os.ReadFile("/proc/sys/kernel/overflowuid")
-	if n, err := strconv.ParseUint(strings.TrimSpace(string(b)), 10, 32); err == nil {
+func overflowUID() uint32 {
+	text, _ := overflowFile.read()
+	if n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 32); err == nil {
 		return uint32(n)
 	}
 	return 65534
-})
+}
 
-// allUsersMapped reports whether our user namespace maps every user, as the
-// first one does.
-var allUsersMapped = sync.OnceValues(func() (bool, error) {
-	b, err := os.ReadFile("/proc/self/uid_map")
-	f := strings.Fields(string(b))
-	return len(f) == 3 && f[2] == "4294967295", err
-})
+// mapsAllUsers reports whether that is the map of the first user namespace.
+func mapsAllUsers(userMap string) bool {
+	f := strings.Fields(userMap)
+	return len(f) == 3 && f[2] == "4294967295"
+}
 
 // NamesOneUser reports whether uid, as the kernel gave it to us, stands for one
 // user. Otherwise it stands for all those that our user namespace does not map.
-func NamesOneUser(uid uint32) bool {
+func NamesOneUser(uid uint32) (bool, error) {
 	if uid != overflowUID() {
-		return true
+		return true, nil
 	}
-	all, _ := allUsersMapped()
-	return all
+	userMap, err := userMapFile.read()
+	return mapsAllUsers(userMap), err
 }
 
 // IsOwnerOrRoot reports whether uid is root or the user that we run as.
 func IsOwnerOrRoot(uid uint32) bool {
-	return (uid == 0 || int(uid) == os.Geteuid()) && NamesOneUser(uid)
+	if uid != 0 && int(uid) != os.Geteuid() {
+		return false
+	}
+	one, _ := NamesOneUser(uid) // whoever is not known to be must pass the firewall
+	return one
 }
 
 // MayLockAnything reports whether the process has CAP_IPC_LOCK where it counts,
 // which is in the first user namespace.
 func MayLockAnything() bool {
-	if all, err := allUsersMapped(); err == nil && !all {
+	if userMap, _ := userMapFile.read(); userMap != "" && !mapsAllUsers(userMap) {
 		return false
 	}
 	var caps [2]unix.CapUserData

@@ -35,15 +35,24 @@ func errno(code C.int) error {
 	return syscall.Errno(code)
 }
 
-var load = sync.OnceValue(func() error {
-	if why := C.sdpnet_load(); why != nil {
-		return errors.New(C.GoString(why))
+var libraries struct {
+	sync.Mutex
+	loaded bool
+}
+
+// Load opens the libraries. It must succeed before any other call. A failure is not
+// remembered, since it may be for want of a descriptor.
+func Load() error {
+	libraries.Lock()
+	defer libraries.Unlock()
+	if !libraries.loaded {
+		if why := C.sdpnet_load(); why != nil {
+			return errors.New(C.GoString(why))
+		}
+		libraries.loaded = true
 	}
 	return nil
-})
-
-// Load opens the libraries, once. It must succeed before any other call.
-func Load() error { return load() }
+}
 
 // Devices lists the host's devices. It leaves none of them open.
 func Devices() ([]Device, error) {

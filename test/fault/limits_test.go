@@ -58,6 +58,22 @@ func TestDialerOutOfDescriptors(t *testing.T) {
 	})
 }
 
+// Only for this user must a dialer read a file, to tell it from those that are not mapped.
+func TestShortageIsNotTakenForAnUnmappedUser(t *testing.T) {
+	testenv.NeedRoot(t, "run as another user")
+	nobody := testenv.Spec{UID: 65534}
+	address := startAs(t, nobody).serve(testnet.Auto, "127.0.0.1:0")
+	for spare := range 5 {
+		p := startAs(t, nobody)
+		p.do("exhaust", spare)
+		if _, err := p.try("visit", "shm", address); err != nil {
+			require.Regexp(t, noDescriptors, err.Error())
+		}
+		p.do("relieve")
+		p.do("visit", "shm", address)
+	}
+}
+
 func TestListenerOutOfDescriptors(t *testing.T) {
 	bySpare(t, func(t *testing.T, network string, spare int) {
 		server, client := start(t), start(t)
