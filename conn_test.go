@@ -10,6 +10,7 @@ import (
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m, nil) }
@@ -89,33 +90,45 @@ func TestHalfClose(t *testing.T) {
 
 func TestSteadyReadAndWriteDoNotAllocate(t *testing.T) {
 	testenv.Transports(t, func(t *testing.T, transport string) {
-		for _, size := range []int{64, 8 << 10} {
-			c, s := pair(t, transport)
-			go func() {
-				buf := make([]byte, size)
-				for {
-					if _, err := io.ReadFull(s, buf); err != nil {
-						return
-					}
-					if _, err := s.Write(buf); err != nil {
-						return
-					}
-				}
-			}()
-			buf := make([]byte, size)
-			var failed error
-			roundTrip := func() {
-				if _, err := c.Write(buf); err != nil {
-					failed = err
-				} else if _, err := io.ReadFull(c, buf); err != nil {
-					failed = err
-				}
-			}
-			for range 100 {
-				roundTrip()
-			}
-			require.Zero(t, testing.AllocsPerRun(500, roundTrip), "%d bytes", size)
-			require.NoError(t, failed)
-		}
+		requireNoAllocation(t, func() (net.Conn, net.Conn) { return pair(t, transport) })
 	})
+}
+
+func TestStreamThatHasMovedDoesNotAllocate(t *testing.T) {
+	requireNoAllocation(t, func() (net.Conn, net.Conn) {
+		c, s := testnet.Pair(t, testenv.AnchoredSHM)
+		testnet.MoveUp(t, c, s)
+		return c, s
+	})
+}
+
+func requireNoAllocation(t *testing.T, connect func() (client, server net.Conn)) {
+	for _, size := range []int{64, 8 << 10} {
+		c, s := connect()
+		go func() {
+			buf := make([]byte, size)
+			for {
+				if _, err := io.ReadFull(s, buf); err != nil {
+					return
+				}
+				if _, err := s.Write(buf); err != nil {
+					return
+				}
+			}
+		}()
+		buf := make([]byte, size)
+		var failed error
+		roundTrip := func() {
+			if _, err := c.Write(buf); err != nil {
+				failed = err
+			} else if _, err := io.ReadFull(c, buf); err != nil {
+				failed = err
+			}
+		}
+		for range 100 {
+			roundTrip()
+		}
+		require.Zero(t, testing.AllocsPerRun(500, roundTrip), "%d bytes", size)
+		require.NoError(t, failed)
+	}
 }

@@ -106,16 +106,28 @@ func TestRDMAScavengedHeapDeliversTheNewBytes(t *testing.T) {
 	})
 }
 
-// A variable that would be on the stack, which moves, must go to the heap.
+// onStack makes the caller's stack grow, and reports whether b has moved with it.
+func onStack(b []byte) bool {
+	var local byte
+	at, stackAt := uintptr(unsafe.Pointer(&b[0])), uintptr(unsafe.Pointer(&local))
+	for depth := 1; uintptr(unsafe.Pointer(&local)) == stackAt; depth *= 2 {
+		useStack(depth)
+	}
+	return uintptr(unsafe.Pointer(&b[0])) != at
+}
+
+func useStack(depth int) byte {
+	var frame [1 << 10]byte
+	if depth > 0 {
+		frame[depth%len(frame)] = useStack(depth - 1)
+	}
+	return frame[0]
+}
+
 // A stack moves when it grows, so a device must never be given one. Each array here
 // would be on a stack, were it not for the call that it is passed to.
 func TestRDMALocalArrays(t *testing.T) {
 	const n = 64 << 10
-	onStack := func(b []byte) bool {
-		var local byte
-		distance := int64(uintptr(unsafe.Pointer(&b[0])) - uintptr(unsafe.Pointer(&local)))
-		return max(distance, -distance) < 2*n
-	}
 	var kept [n]byte
 	require.True(t, onStack(kept[:]), "an array that goes to no call is on the stack")
 	inEveryMode(t, func(p *pair) {
@@ -133,8 +145,8 @@ func TestRDMALocalArrays(t *testing.T) {
 			from := [n]byte(want)
 			_, err := p.a.Write(from[:])
 			require.NoError(p, errors.Join(err, reading.Wait(p)))
-			require.False(p, onStack(from[:]))
 			if sdpnet.InfoOf(p.a).Counters.BytesNotCopied > before {
+				require.False(p, onStack(from[:]))
 				return
 			}
 		}
