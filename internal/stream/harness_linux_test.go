@@ -31,6 +31,7 @@ type rig struct {
 	binding  [2][]byte
 	pass     chan Meeting
 	held     chan struct{} // if it is set, the acceptor makes no link until it is closed
+	meetings [2]Meeting    // what each end's meetings have besides their link
 
 	mu    sync.Mutex
 	links []*memlink.Pair
@@ -125,10 +126,13 @@ func (w memWay) Meet(ctx context.Context) (Meeting, error) {
 	p := memlink.New(r.config(len(r.links)))
 	ours, theirs := p.End(0), p.End(1)
 	hello, ack := sdp.NewHello(ours, &r.settings), sdp.NewHello(theirs, &r.settings)
+	m := r.meetings
+	m[0].Link, m[0].Ours, m[0].Theirs, m[0].Binding = ours, hello, ack, r.binding[0]
+	m[1].Link, m[1].Ours, m[1].Theirs, m[1].Binding = theirs, ack, hello, r.binding[1]
 	select {
-	case r.pass <- Meeting{Link: theirs, Ours: ack, Theirs: hello, Binding: r.binding[1]}:
+	case r.pass <- m[1]:
 		r.links = append(r.links, p)
-		return Meeting{Link: ours, Ours: hello, Theirs: ack, Binding: r.binding[0]}, nil
+		return m[0], nil
 	default:
 		return Meeting{}, ErrNotYet
 	}

@@ -61,6 +61,7 @@ type leg struct {
 	recalled bool // we have sent noteRecall
 	since    time.Time
 	watch    watch
+	hints    [][32]byte // the peer's, which can come before we have checked its proof
 
 	moved  bool // our direction, at offset
 	offset uint64
@@ -79,6 +80,17 @@ type leg struct {
 }
 
 func (l *leg) used() bool { return l.moved || l.peerMoved }
+
+// passHints gives the Way the peer's hints, once the peer has been proven.
+func (l *leg) passHints() {
+	if !l.ready || l.hear == nil {
+		return
+	}
+	for _, hint := range l.hints {
+		l.hear(hint)
+	}
+	l.hints = nil
+}
 
 // probe has a remote link find out whether it still works, though it is idle.
 func (l *leg) probe(on bool) {
@@ -148,9 +160,8 @@ func (s *Stream) takeNote(l *leg, n link.Note) {
 		default:
 		}
 	case noteHint:
-		if l.ready && l.hear != nil {
-			l.hear(n.Data)
-		}
+		l.hints = append(l.hints, n.Data) // the engine bounds the count of notes
+		l.passHints()
 	case noteReady:
 		l.invited = true
 		s.invited.Store(l.ready && !l.outDone && !l.moved)

@@ -352,3 +352,26 @@ func TestOnlyAnObstacleChangesTheChosenPathOfAnEndingStream(t *testing.T) {
 		require.NoError(t, s.Close())
 	}
 }
+
+// The hints name the other adapters, without which a stream cannot move to one.
+func TestHintThatComesBeforeWeAreReadyIsHeard(t *testing.T) {
+	proven, goOn, heard := make(chan struct{}), make(chan struct{}), make(chan [32]byte, 1)
+	r := newRig(t, "remote", func(r *rig) {
+		r.meetings[0].Hints = [][32]byte{{7}}
+		r.meetings[1].Proven = func() { close(proven); <-goOn }
+		r.meetings[1].Hear = func(hint [32]byte) { heard <- hint }
+	})
+	together(t, func() error { <-proven; return nil })
+	s := r.ends[1]
+	testenv.Eventually(t, func() error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if len(s.leg.hints) == 0 {
+			return errors.New("the hint has not come")
+		}
+		return nil
+	})
+	require.Empty(t, heard)
+	close(goOn)
+	together(t, func() error { <-heard; return nil })
+}

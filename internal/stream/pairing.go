@@ -321,6 +321,7 @@ func (s *Stream) sayReady(ctx context.Context, l *leg, hints [][32]byte) error {
 		if l.ready = l.carrier.SendNote(link.Note{Kind: noteReady}); l.ready {
 			s.invited.Store(l.invited && !l.outDone)
 			s.history.why = nil
+			l.passHints()
 		}
 		s.review()
 		return l.ready
@@ -329,7 +330,8 @@ func (s *Stream) sayReady(ctx context.Context, l *leg, hints [][32]byte) error {
 		return err
 	}
 	for _, hint := range hints {
-		l.carrier.SendNote(link.Note{Kind: noteHint, Data: hint}) // the link works without
+		// This link works without them.
+		_ = s.whenSent(ctx, l, func() bool { return l.carrier.SendNote(link.Note{Kind: noteHint, Data: hint}) })
 	}
 	if s.config.Settings.Moves == setup.MoveAtRandom {
 		s.recallAtRandom(l)
