@@ -66,6 +66,8 @@ func TestOnlyRDMAIsDropped(t *testing.T) {
 func TestAdapterIsDeletedUnderAStream(t *testing.T) {
 	one, two := guests(t)
 	addSecondAdapters(t, "rxe")
+	// A dialer names its other adapters once for each link, and only those that are active.
+	two.run(t, "until grep -q ACTIVE /sys/class/infiniband/second/ports/1/state; do sleep 0.1; done")
 	for name, g := range map[string]*guest{"listener": one, "dialer": two} {
 		t.Run(name, func(t *testing.T) {
 			f, _ := flowOnRDMA(t)
