@@ -121,7 +121,7 @@ func TestWriteBuffersThatHasWrittenEverythingSucceeds(t *testing.T) {
 	defer ends[1].Close()
 	anchor := &expiring{Anchor: ends[0]}
 	s := New(anchor, Config{Settings: &setup.Config{Log: setup.Silent}, Way: hopeless{}, Dialed: true})
-	defer s.Close()
+	defer func() { require.NoError(t, s.Close()) }()
 	anchor.after = func() { _ = s.SetWriteDeadline(time.Now()) }
 	data := noise(1, scratchLen+1)
 	together(t, func() error { return expect(ends[1], data) }, func() error {
