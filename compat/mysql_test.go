@@ -74,7 +74,7 @@ func TestMySQLPoolReplacesClosedConnections(t *testing.T) {
 		connector, err := mysql.NewConnector(config)
 		require.NoError(t, err)
 		db := sql.OpenDB(connector)
-		defer db.Close()
+		defer func() { require.NoError(t, db.Close()) }()
 		db.SetMaxIdleConns(size)
 
 		// callEach takes size connections from the pool at once, and makes calls on each.
@@ -82,7 +82,7 @@ func TestMySQLPoolReplacesClosedConnections(t *testing.T) {
 			for range size {
 				c, err := db.Conn(t.Context())
 				require.NoError(t, err)
-				defer c.Close()
+				defer func() { _ = c.Close() }() // which only returns it to the pool
 				for range calls {
 					require.NoError(t, testnet.Do(t, func() error { _, err := c.ExecContext(t.Context(), "DO 1"); return err }))
 				}
