@@ -74,7 +74,7 @@ func TestMySQLPoolReplacesClosedConnections(t *testing.T) {
 		connector, err := mysql.NewConnector(config)
 		require.NoError(t, err)
 		db := sql.OpenDB(connector)
-		defer func() { require.NoError(t, db.Close()) }()
+		defer func() { _ = db.Close() }() // the server may have gone first
 		db.SetMaxIdleConns(size)
 
 		// callEach takes size connections from the pool at once, and makes calls on each.
