@@ -18,7 +18,7 @@ type Plan struct {
 	remote netip.AddrPort
 	misses setup.Misses
 
-	controlled bool
+	controlled bool // the program's Control has run on the socket
 
 	// start makes the stream, or says why not. It is nil if the listener is not ours.
 	start     func(a stream.Anchor) (*stream.Stream, error)
@@ -46,8 +46,8 @@ func Candidate(network, address string) (netip.AddrPort, error) {
 }
 
 // Prepare looks for a listener of ours at remote, and marks the socket if there is
-// one. The socket must not be connected yet. controlled says that the program has
-// had its hands on it.
+// one. The socket must not be connected yet. controlled says that the program's
+// Control has run on it.
 func Prepare(ctx context.Context, socket syscall.RawConn, controlled bool, remote netip.AddrPort, cfg *setup.Config) *Plan {
 	p := &Plan{cfg: cfg, remote: host.Unmapped(remote), controlled: controlled}
 	why := p.excluded()

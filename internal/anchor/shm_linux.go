@@ -61,7 +61,8 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 		return err
 	case listener.kind == plainListener:
 		return shm.ErrPlainListener
-	case (p.controlled || !listener.reached.Load()) && host.Steered(socket): // or it is like the last
+	// A socket that no Control has touched is like the one that reached the listener.
+	case (p.controlled || !listener.reached.Load()) && host.Steered(socket):
 		return setup.ErrSteered
 	case listener.kind == directListener:
 		return p.suspect(unanchored{p.remote, listener.socket.Inode}, socket)
