@@ -15,9 +15,9 @@ import (
 	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/accept"
 	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // listener is the user's handle. Nothing else refers to it, so that the garbage
@@ -29,11 +29,11 @@ type listener struct {
 
 // listenerState is the part of a listener that outlives it.
 type listenerState struct {
-	cfg     *setup.Config
+	cfg     *config.Config
 	config  ListenConfig
 	network string
 	addr    net.Addr
-	record  inspect.ListenerRecord
+	record  status.ListenerRecord
 
 	socket    fileSocket
 	queue     *accept.Queue
@@ -46,7 +46,7 @@ type fileSocket interface {
 	File() (*os.File, error)
 }
 
-func (lc *ListenConfig) newListenerState(cfg *setup.Config, network string, socket fileSocket) *listenerState {
+func (lc *ListenConfig) newListenerState(cfg *config.Config, network string, socket fileSocket) *listenerState {
 	s := &listenerState{cfg: cfg, config: *lc, network: network, socket: socket, queue: accept.NewQueue()}
 	if socket != nil {
 		s.addr = socket.Addr()
@@ -63,8 +63,8 @@ func (s *listenerState) announce(tcp *net.TCPListener) error {
 	if err != nil {
 		return err
 	}
-	s.announcer, err = anchor.Announce(socket, s.cfg, func(a *anchor.Announcer, t setup.Transport) (io.Closer, error) {
-		if t == setup.SHM {
+	s.announcer, err = anchor.Announce(socket, s.cfg, func(a *anchor.Announcer, t config.Transport) (io.Closer, error) {
+		if t == config.SHM {
 			return cm.ListenSHM(socket, s.cfg, s.queue)
 		}
 		return cm.ListenRDMA(a.Bound().Addr, a.Bound().V6Only, s.cfg, answering{s.queue, a})
@@ -99,17 +99,17 @@ func (s *listenerState) start() net.Listener {
 	return l
 }
 
-func (s *listenerState) describe() inspect.Listener {
-	d, serving := inspect.Listener{Addr: s.addr.String(), Queued: s.queue.Len()}, setup.TransportSet(1<<SHM)
+func (s *listenerState) describe() status.Listener {
+	d, serving := status.Listener{Addr: s.addr.String(), Queued: s.queue.Len()}, config.TransportSet(1<<SHM)
 	if s.announcer != nil {
-		var why *setup.Misses
+		var why *config.Misses
 		serving, why = s.announcer.Serving()
-		d.PassedOver = map[string]inspect.Reason{}
-		for _, e := range listMisses(why, setup.FastTransports&^serving) {
-			d.PassedOver[e.Transport.String()] = inspect.Reason{Cause: e.Cause, Remedy: e.Remedy}
+		d.PassedOver = map[string]status.Reason{}
+		for _, e := range listMisses(why, config.FastTransports&^serving) {
+			d.PassedOver[e.Transport.String()] = status.Reason{Cause: e.Cause, Remedy: e.Remedy}
 		}
 	}
-	for _, t := range setup.FastOrder {
+	for _, t := range config.FastOrder {
 		if serving.Has(t) {
 			d.Transports = append(d.Transports, t.String())
 		}
@@ -158,7 +158,7 @@ func (l *listener) Accept() (net.Conn, error) {
 	}
 }
 
-var plainUnixMisses = setup.Misses{SHM: setup.ErrPlainPeer}
+var plainUnixMisses = config.Misses{SHM: config.ErrPlainPeer}
 
 // wrap returns the connection for the program, or nil if there is none.
 func (s *listenerState) wrap(item accept.Item) net.Conn {
@@ -191,7 +191,7 @@ func (s *listenerState) wrapDirect(made cm.Conn) net.Conn {
 	c := newConn(made, s.network)
 	if made.RDMA {
 		_, why := s.announcer.Serving()
-		c.shmMiss = cmp.Or(why[SHM], error(setup.ErrPlainPeer))
+		c.shmMiss = cmp.Or(why[SHM], error(config.ErrPlainPeer))
 	}
 	c.startKeepAlive(s.config.KeepAlive, s.config.KeepAliveConfig)
 	return c

@@ -10,7 +10,7 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/verbs"
 )
 

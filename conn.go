@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/cm"
-	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -42,7 +42,7 @@ var (
 type carrier interface {
 	io.ReadWriteCloser
 	stream.Lender
-	inspect.ConnSource
+	status.ConnSource
 	WriteBuffers(bufs [][]byte) (int, error)
 	CloseRead() error
 	CloseWrite() error
@@ -57,7 +57,7 @@ type carrier interface {
 // whatever used that would go around the stream.
 type handle struct {
 	carrier carrier
-	record  *inspect.ConnRecord // outlives the handle
+	record  *status.ConnRecord // outlives the handle
 	cleanup runtime.Cleanup
 
 	network       string
@@ -66,15 +66,15 @@ type handle struct {
 }
 
 // open starts h, which is a field of a connection and has its addresses.
-func (h *handle) open(c carrier, t setup.Transport) {
+func (h *handle) open(c carrier, t config.Transport) {
 	h.carrier = c
 	_, anchored := c.(*stream.Stream)
-	h.record = &inspect.ConnRecord{Source: c, Transport: t, Anchored: anchored, Local: h.local, Remote: h.remote}
+	h.record = &status.ConnRecord{Source: c, Transport: t, Anchored: anchored, Local: h.local, Remote: h.remote}
 	h.record.Add()
 	h.cleanup = runtime.AddCleanup(h, closeForgotten, h.record)
 }
 
-func closeForgotten(r *inspect.ConnRecord) {
+func closeForgotten(r *status.ConnRecord) {
 	go func() { // Close may wait, and cleanups must not
 		if r.Source.(carrier).Close() == nil {
 			r.Remove()
@@ -172,9 +172,9 @@ func (c *conn) start(made cm.Conn) *conn {
 	c.stream = made.Stream
 	c.keepAliveIdle.Store(int64(defaultKeepAlive))
 	if made.RDMA {
-		c.open(made.Stream, setup.RDMA)
+		c.open(made.Stream, config.RDMA)
 	} else {
-		c.open(made.Stream, setup.SHM)
+		c.open(made.Stream, config.SHM)
 	}
 	return c
 }

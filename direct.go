@@ -10,8 +10,8 @@ import (
 
 	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // direct makes a connection that is on a fast path from its first byte.
@@ -44,7 +44,7 @@ func (d *dial) directTo(ctx context.Context, remote netip.AddrPort) (net.Conn, e
 // directAfterReset is for a "tcp" dial that has reached a listener without TCP.
 func (d *dial) directAfterReset(ctx context.Context, remote netip.AddrPort) (net.Conn, error) {
 	cfg := *d.cfg
-	cfg.Fallback, cfg.Offered = false, cfg.Offered&setup.FastTransports
+	cfg.Fallback, cfg.Offered = false, cfg.Offered&config.FastTransports
 	call := dial{Dialer: d.Dialer, cfg: &cfg, network: d.network}
 	return call.directTo(ctx, remote)
 }
@@ -77,7 +77,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 			return err
 		}
 		if user.hasControl() && host.Steered(socket) {
-			return call.failure(ctx, setup.Missed(setup.ErrSteered))
+			return call.failure(ctx, config.Missed(config.ErrSteered))
 		}
 		c, err := call.fast(ctx, remote)
 		if err != nil {
@@ -103,13 +103,13 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 	return winner, nil
 }
 
-var errNobodyListens = &setup.Unavailable{Cause: "nobody listens on the port", Remedy: "check that the server runs, and on which address: ss -ltn", Err: syscall.ECONNREFUSED}
+var errNobodyListens = &config.Unavailable{Cause: "nobody listens on the port", Remedy: "check that the server runs, and on which address: ss -ltn", Err: syscall.ECONNREFUSED}
 
 // fast tries the fast paths. Its error says why each failed.
 func (d *dial) fast(ctx context.Context, remote netip.AddrPort) (*conn, error) {
-	var m setup.Misses
+	var m config.Misses
 	c := d.eachPath(ctx, remote, &m)
-	if c == nil && errors.Is(m[SHM], setup.ErrNoListener) {
+	if c == nil && errors.Is(m[SHM], config.ErrNoListener) {
 		// The lookup may be at fault. Only TCP can say that nobody listens.
 		probe, err := new(net.Dialer).DialContext(ctx, "tcp", remote.String())
 		if err == nil {
@@ -127,17 +127,17 @@ func (d *dial) fast(ctx context.Context, remote netip.AddrPort) (*conn, error) {
 	return c, nil
 }
 
-func (d *dial) eachPath(ctx context.Context, remote netip.AddrPort, m *setup.Misses) *conn {
+func (d *dial) eachPath(ctx context.Context, remote netip.AddrPort, m *config.Misses) *conn {
 	var local netip.AddrPort
 	if a, ok := d.LocalAddr.(*net.TCPAddr); ok && a != nil {
 		local = host.AddrPort(a)
 	}
-	for _, t := range setup.FastOrder {
+	for _, t := range config.FastOrder {
 		if m[t] = d.cfg.Excluded(t); m[t] != nil {
 			continue
 		}
 		connect := cm.DialSHM
-		if t == setup.RDMA {
+		if t == config.RDMA {
 			connect = cm.DialRDMA
 		}
 		var made cm.Conn
@@ -151,7 +151,7 @@ func (d *dial) eachPath(ctx context.Context, remote netip.AddrPort, m *setup.Mis
 	return nil
 }
 
-func (d *dial) failure(ctx context.Context, m setup.Misses) error {
+func (d *dial) failure(ctx context.Context, m config.Misses) error {
 	if ctx.Err() != nil {
 		return contextError{ctx.Err()}
 	}

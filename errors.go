@@ -9,7 +9,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // A PathError says why a transport was not used. [InfoOf] lists them for a
@@ -23,7 +23,7 @@ type PathError struct {
 }
 
 func (e *PathError) Error() string {
-	return e.Transport.String() + ": " + (&setup.Unavailable{Cause: e.Cause, Remedy: e.Remedy, Err: e.Err}).Error()
+	return e.Transport.String() + ": " + (&config.Unavailable{Cause: e.Cause, Remedy: e.Remedy, Err: e.Err}).Error()
 }
 
 // Unwrap returns e.Err.
@@ -43,20 +43,20 @@ func (e *PathError) MarshalJSON() ([]byte, error) {
 	return json.Marshal(v)
 }
 
-var refusalRemedies = map[setup.Refusal]string{
-	setup.RefusedVersion:   "upgrade sdpnet on the older end",
-	setup.RefusedBacklog:   "have the server accept faster, or raise ListenConfig.Backlog",
-	setup.RefusedMemory:    "check the server's ulimit -l, ulimit -n and memory limit",
-	setup.RefusedAddress:   "dial an address that the server listens on",
-	setup.RefusedLimit:     "close some connections",
-	setup.RefusedUnvisited: `dial "tcp", or set SDPNET_DIRECT_FROM_ANY_USER=1 in the server`,
+var refusalRemedies = map[config.Refusal]string{
+	config.RefusedVersion:   "upgrade sdpnet on the older end",
+	config.RefusedBacklog:   "have the server accept faster, or raise ListenConfig.Backlog",
+	config.RefusedMemory:    "check the server's ulimit -l, ulimit -n and memory limit",
+	config.RefusedAddress:   "dial an address that the server listens on",
+	config.RefusedLimit:     "close some connections",
+	config.RefusedUnvisited: `dial "tcp", or set SDPNET_DIRECT_FROM_ANY_USER=1 in the server`,
 }
 
 func newPathError(t Transport, err error) *PathError {
-	if u, ok := errors.AsType[*setup.Unavailable](err); ok {
+	if u, ok := errors.AsType[*config.Unavailable](err); ok {
 		return &PathError{Transport: t, Cause: u.Cause, Remedy: u.Remedy, Err: u.Err}
 	}
-	if r, ok := errors.AsType[setup.Refusal](err); ok {
+	if r, ok := errors.AsType[config.Refusal](err); ok {
 		return &PathError{Transport: t, Cause: "the handshake failed", Remedy: refusalRemedies[r], Err: err}
 	}
 	return &PathError{Transport: t, Cause: "the handshake failed", Err: err}
@@ -85,9 +85,9 @@ func (p pathErrors) Unwrap() []error {
 func (p pathErrors) Timeout() bool { return errors.Is(p, syscall.ETIMEDOUT) }
 
 // listMisses returns the misses of the transports in among.
-func listMisses(m *setup.Misses, among setup.TransportSet) pathErrors {
+func listMisses(m *config.Misses, among config.TransportSet) pathErrors {
 	var list pathErrors
-	for _, t := range setup.FastOrder {
+	for _, t := range config.FastOrder {
 		if m[t] != nil && among.Has(t) {
 			list = append(list, newPathError(Transport(t), m[t]))
 		}

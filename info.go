@@ -7,9 +7,9 @@ import (
 	"time"
 	"weak"
 
-	"github.com/sdpnet/sdpnet/internal/hooked"
-	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -77,7 +77,7 @@ type Counters struct {
 // [TransportOf] does.
 func InfoOf(c net.Conn) Info {
 	t := TransportOf(c)
-	var m setup.Misses
+	var m config.Misses
 	switch c := unwrap(c).(type) {
 	case *anchoredConn:
 		return infoFrom(c.stream.Status(), c.shmMiss)
@@ -87,30 +87,30 @@ func InfoOf(c net.Conn) Info {
 		st.Paths[t] = stream.PathBytes{Sent: st.Counters.BytesSent, Received: st.Counters.BytesReceived}
 		return infoFrom(st, c.shmMiss)
 	case *net.TCPConn:
-		known := hooked.ConnOf(c)
+		known := bridge.ConnOf(c)
 		if known == nil {
 			m = recall(c)
 			break
 		}
 		var st stream.Status
-		if m = hooked.ReadReport(known.Report(), &st); known.HasStream() {
+		if m = bridge.ReadReport(known.Report(), &st); known.HasStream() {
 			st.Why = m[st.Offered]
 			return infoFrom(st, m[SHM])
 		}
 	case *net.UnixConn:
 		m = recall(c)
 	}
-	return Info{Transport: t, Sending: t, Receiving: t, PassedOver: listMisses(&m, setup.FastTransports)}
+	return Info{Transport: t, Sending: t, Receiving: t, PassedOver: listMisses(&m, config.FastTransports)}
 }
 
 func infoFrom(st stream.Status, shmMiss error) Info {
-	m := setup.Misses{SHM: shmMiss}
+	m := config.Misses{SHM: shmMiss}
 	m[st.Offered] = st.Why
 	info := Info{
 		Transport: Transport(st.Chosen), Sending: Transport(st.Sending), Receiving: Transport(st.Receiving),
 		Adapter:    st.Adapter,
 		Paths:      Paths{PathBytes(st.Paths[TCP]), PathBytes(st.Paths[SHM]), PathBytes(st.Paths[RDMA])},
-		PassedOver: listMisses(&m, setup.FastTransports),
+		PassedOver: listMisses(&m, config.FastTransports),
 		Counters:   Counters(st.Counters),
 	}
 	for _, move := range st.Moves {
@@ -119,29 +119,29 @@ func infoFrom(st stream.Status, shmMiss error) Info {
 	return info
 }
 
-// reasons maps a weak pointer to a kernel connection to its *setup.Misses. A fallback
+// reasons maps a weak pointer to a kernel connection to its *config.Misses. A fallback
 // is package net's own type, so it has nowhere to keep them.
 var reasons sync.Map
 
-func remember(c net.Conn, m *setup.Misses) {
+func remember(c net.Conn, m *config.Misses) {
 	switch c := c.(type) {
 	case *net.TCPConn:
-		inspect.NotePlain(m.Causes())
+		status.NotePlain(m.Causes())
 		rememberFor(c, m)
 	case *net.UnixConn:
 		rememberFor(c, m)
 	}
 }
 
-func rememberFor[T any](c *T, m *setup.Misses) {
+func rememberFor[T any](c *T, m *config.Misses) {
 	key := weak.Make(c)
 	reasons.Store(key, m)
 	runtime.AddCleanup(c, func(key weak.Pointer[T]) { reasons.Delete(key) }, key)
 }
 
-func recall[T any](c *T) setup.Misses {
+func recall[T any](c *T) config.Misses {
 	if m, ok := reasons.Load(weak.Make(c)); ok {
-		return *m.(*setup.Misses)
+		return *m.(*config.Misses)
 	}
-	return setup.Misses{}
+	return config.Misses{}
 }

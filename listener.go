@@ -8,10 +8,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/hooked"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/poller"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/poller"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 )
 
 // Listen announces on a local address, as net.Listen does. On "tcp" it serves
@@ -81,7 +81,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	tcp, err := lc.plain().Listen(hooked.Exempt(ctx), plain, address)
+	tcp, err := lc.plain().Listen(bridge.Exempt(ctx), plain, address)
 	if err != nil {
 		if op, ok := errors.AsType[*net.OpError](err); ok {
 			op.Net = network
@@ -100,20 +100,20 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 // which must not be used again. On an error, l is still the caller's.
 // lc.Control is not used.
 func (lc *ListenConfig) Upgrade(l *net.TCPListener) (net.Listener, error) {
-	cfg, err := lc.Options.resolve(setup.AllTransports)
+	cfg, err := lc.Options.resolve(config.AllTransports)
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: "tcp", Err: err}
 	}
 	if err := l.SetDeadline(time.Time{}); err != nil {
 		return nil, err
 	}
-	hooked.Release(l)
+	bridge.Release(l)
 	return lc.upgrade(l, "tcp", cfg)
 }
 
-func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, cfg *setup.Config) (net.Listener, error) {
+func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, cfg *config.Config) (net.Listener, error) {
 	s := lc.newListenerState(cfg, network, tcp)
-	if cfg.Fallback && (cfg.Allowed&setup.FastTransports == 0 || cfg.ExcludedPort(host.AddrPort(s.addr).Port()) != nil || poller.InBubble()) {
+	if cfg.Fallback && (cfg.Allowed&config.FastTransports == 0 || cfg.ExcludedPort(host.AddrPort(s.addr).Port()) != nil || poller.InBubble()) {
 		cfg.Log.Debug("sdpnet: listening on TCP only", "address", s.addr)
 		return tcp, nil
 	}

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/anchor"
-	"github.com/sdpnet/sdpnet/internal/hooked"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 )
 
 // Dial connects to the address on the named network, as net.Dial does. The stream
@@ -87,7 +87,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		defer cancel()
 	}
 
-	ctx = hooked.Exempt(ctx)
+	ctx = bridge.Exempt(ctx)
 	call := dial{Dialer: d, cfg: cfg, network: network, plainNetwork: plain}
 	var c net.Conn
 	switch {
@@ -141,7 +141,7 @@ func logDial(log *slog.Logger, network, address string, c net.Conn, err error) {
 // dial is one call of DialContext.
 type dial struct {
 	*Dialer
-	cfg                   *setup.Config
+	cfg                   *config.Config
 	network, plainNetwork string
 }
 
@@ -180,7 +180,7 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 	tcp, remote := c.(*net.TCPConn), host.AddrPort(c.RemoteAddr())
 	plan := plans[remote]
 	if plan == nil {
-		return fellBack(c, nil, setup.Misses{})
+		return fellBack(c, nil, config.Misses{})
 	}
 	if plan.OnlyDirect(ctx, tcp) {
 		tcp.Close()
@@ -193,7 +193,7 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 	return newAnchoredConn(tcp, s, d.network, misses[SHM]), nil
 }
 
-func fellBack(c net.Conn, err error, m setup.Misses) (net.Conn, error) {
+func fellBack(c net.Conn, err error, m config.Misses) (net.Conn, error) {
 	if err == nil {
 		fallbacks.Add(1)
 		remember(c, &m)

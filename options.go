@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // Options tune a [Dialer] or a [ListenConfig]. The zero value is the default.
@@ -95,39 +95,39 @@ const (
 )
 
 // String returns the mode's name in SDPNET_ZEROCOPY.
-func (m ZeroCopyMode) String() string { return setup.ZeroCopy(min(m, ZeroCopyOff)).String() }
+func (m ZeroCopyMode) String() string { return config.ZeroCopy(min(m, ZeroCopyOff)).String() }
 
 // PortRange is the ports from First to Last. For one port, set both to it.
 type PortRange struct{ First, Last uint16 }
 
 // resolve returns the settings of one call on a network that offers those transports.
-func (o *Options) resolve(offered setup.TransportSet) (*setup.Config, error) {
-	c := &setup.Config{
+func (o *Options) resolve(offered config.TransportSet) (*config.Config, error) {
+	c := &config.Config{
 		Offered: offered, Allowed: offered,
 		Log:                o.Logger,
 		HandshakeTimeout:   o.HandshakeTimeout,
 		DirectFromAnyUser:  o.DirectFromAnyUser,
 		Rendezvous:         o.Rendezvous,
 		AnyAddress:         o.RDMAAnyAddress,
-		ZeroCopy:           setup.ZeroCopy(min(o.ZeroCopy, ZeroCopyOff)),
+		ZeroCopy:           config.ZeroCopy(min(o.ZeroCopy, ZeroCopyOff)),
 		ZeroCopyThreshold:  max(o.ZeroCopyThreshold, 0),
 		SharedReceiveQueue: o.SharedReceiveQueue,
 		InlineLimit:        o.InlineLimit,
 		LossTimeout:        max(o.LossTimeout, 0),
 		TrafficClass:       o.TrafficClass,
 	}
-	c.NoIWARP = offered.Has(setup.TCP)
+	c.NoIWARP = offered.Has(config.TCP)
 	if len(o.Transports) > 0 {
-		var set setup.TransportSet
+		var set config.TransportSet
 		for _, t := range o.Transports {
 			set |= 1 << t
 		}
 		c.Allowed &= set
 	}
 	if len(o.Ports) > 0 {
-		c.Ports = make([][]setup.PortRange, 1)
+		c.Ports = make([][]config.PortRange, 1)
 		for _, r := range o.Ports {
-			c.Ports[0] = append(c.Ports[0], setup.PortRange(r))
+			c.Ports[0] = append(c.Ports[0], config.PortRange(r))
 		}
 	}
 	if len(o.Peers) > 0 {

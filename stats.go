@@ -5,8 +5,7 @@ import (
 	"encoding/json"
 	"sync/atomic"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
-	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/physreg"
 )
 
@@ -87,21 +86,21 @@ func (c *CauseCounts) UnmarshalJSON(text []byte) error {
 
 var fallbacks atomic.Uint64
 
-func init() { inspect.ReadStats = func() any { return ReadStats() } }
+func init() { status.ReadStats = func() any { return ReadStats() } }
 
 // ReadStats returns the totals. It visits every open connection, but holds up no
 // open or close, and the data path pays nothing for it.
 func ReadStats() Stats {
-	t := inspect.Sum()
+	t := status.Sum()
 	pinned, registrations := physreg.Totals()
 	return Stats{
 		Listeners: t.Listeners, SHMConns: int(t.Open[SHM]), RDMAConns: int(t.Open[RDMA]),
 		SHMOpened: t.Opened[SHM], RDMAOpened: t.Opened[RDMA], Fallbacks: fallbacks.Load(),
-		StayedOnTCP:   newCauseCounts(inspect.StayedOnTCP.Counts()),
-		MovedUp:       inspect.MovedUp.Load(),
-		MovedDown:     newCauseCounts(inspect.MovedDown.Counts()),
+		StayedOnTCP:   newCauseCounts(status.StayedOnTCP.Counts()),
+		MovedUp:       status.MovedUp.Load(),
+		MovedDown:     newCauseCounts(status.MovedDown.Counts()),
 		Counters:      Counters(t.Counters),
-		BufferedBytes: meter.Buffered.Load(),
+		BufferedBytes: status.Buffered.Load(),
 		PinnedBytes:   pinned,
 		Registrations: registrations,
 	}

@@ -5,8 +5,8 @@ import (
 	"net"
 	"slices"
 
-	"github.com/sdpnet/sdpnet/internal/hooked"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 )
 
 // Transport is what carries a connection's bytes.
@@ -48,7 +48,7 @@ func TransportOf(c net.Conn) Transport {
 	case *anchoredConn:
 		return Transport(c.stream.Chosen())
 	case *net.TCPConn:
-		if known := hooked.ConnOf(c); known != nil {
+		if known := bridge.ConnOf(c); known != nil {
 			return Transport(known.Chosen())
 		}
 		return TCP
@@ -69,12 +69,12 @@ func unwrap(c net.Conn) net.Conn {
 
 // parseNetwork returns the transports that a network may use, which are none if
 // it is not ours, and the network of package net that holds its port.
-func parseNetwork(network string) (setup.TransportSet, string) {
+func parseNetwork(network string) (config.TransportSet, string) {
 	switch network {
 	case "tcp", "tcp4", "tcp6":
-		return setup.AllTransports, network
+		return config.AllTransports, network
 	case "sdp":
-		return setup.FastTransports, "tcp"
+		return config.FastTransports, "tcp"
 	case "shm":
 		return 1 << SHM, "tcp"
 	case "rdma":

@@ -6,7 +6,7 @@ import (
 	"net"
 
 	"github.com/sdpnet/sdpnet/cm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // unnamed is the address of a Unix socket that was never bound.
@@ -15,7 +15,7 @@ func unnamed() *net.UnixAddr { return &net.UnixAddr{Net: "unix", Name: "@"} }
 // unix dials a socket file, over shared memory if the listener offers it.
 func (d *dial) unix(ctx context.Context, path string) (net.Conn, error) {
 	d.cfg.Fallback = true
-	m := setup.Misses{SHM: d.cfg.Excluded(setup.SHM)}
+	m := config.Misses{SHM: d.cfg.Excluded(config.SHM)}
 	if m[SHM] == nil {
 		made, plain, err := cm.DialUnix(ctx, d.plain(), path, d.cfg)
 		if err == nil {
@@ -39,7 +39,7 @@ func (lc *ListenConfig) listenUnix(ctx context.Context, path string) (net.Listen
 		return nil, &net.OpError{Op: "listen", Net: "unix", Err: err}
 	}
 	cfg.Fallback = true
-	if err = cfg.Excluded(setup.SHM); err == nil {
+	if err = cfg.Excluded(config.SHM); err == nil {
 		s := lc.newListenerState(cfg, "unix", nil)
 		var l *cm.UnixListener
 		if l, err = cm.ListenUnix(ctx, lc.plain(), path, cfg, s.queue); err == nil {

@@ -7,17 +7,17 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/rdma"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // DialRDMA connects to remote over RDMA. The local address may be the zero
 // value, and its port zero.
-func DialRDMA(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Config) (Conn, error) {
+func DialRDMA(ctx context.Context, local, remote netip.AddrPort, cfg *config.Config) (Conn, error) {
 	if err := rdmacm.Check(); err != nil {
 		return Conn{}, err
 	}
@@ -61,7 +61,7 @@ func rdmaSource(local, remote netip.AddrPort) (netip.AddrPort, error) {
 
 // rdmaDial is one attempt.
 type rdmaDial struct {
-	cfg    *setup.Config
+	cfg    *config.Config
 	remote netip.AddrPort
 }
 
@@ -88,7 +88,7 @@ func (d *rdmaDial) run(ctx context.Context, local netip.AddrPort) (Conn, error) 
 	stream := sdp.Open(l, ours, theirs, d.cfg)
 	if err := stream.Confirm(); err != nil {
 		stream.Abort()
-		return Conn{}, &setup.Unavailable{Cause: "the RDMA handshake was cut off", Err: err}
+		return Conn{}, &config.Unavailable{Cause: "the RDMA handshake was cut off", Err: err}
 	}
 	return Conn{Stream: stream, Local: port.addr, Remote: d.remote, RDMA: true}, nil
 }
@@ -117,7 +117,7 @@ func (d *rdmaDial) handshake(ctx context.Context, l *rdma.Link, port *proofPort,
 		return theirs, err
 	}
 	if theirs, err = sdp.ParseHelloAck(reply); err != nil {
-		return theirs, &setup.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: fmt.Errorf("%w: %w", errUnproven, err)}
+		return theirs, &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: fmt.Errorf("%w: %w", errUnproven, err)}
 	}
 	return theirs, port.challenge(ctx, d.remote, proofOf(ours.Nonce), l.Over())
 }

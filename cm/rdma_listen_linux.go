@@ -9,11 +9,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/rdma"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -26,7 +26,7 @@ const (
 
 type rdmaListener struct {
 	bound host.Bound // with an index for a zone
-	cfg   *setup.Config
+	cfg   *config.Config
 	queue Queue
 
 	port *rdmacm.Listener
@@ -40,7 +40,7 @@ type rdmaListener struct {
 // ListenRDMA serves over RDMA the address to which the caller's TCP socket is
 // bound. A wildcard serves every adapter, also those that are added later, and
 // "::" without v6only serves IPv4 too.
-func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *setup.Config, q Queue) (io.Closer, error) {
+func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *config.Config, q Queue) (io.Closer, error) {
 	if addr.Addr().IsLoopback() {
 		return nil, cmp.Or(rdmacm.Check(), rdmacm.ErrLoopback)
 	}
@@ -85,7 +85,7 @@ func (l *rdmaListener) request(r *rdmacm.Request) {
 	}
 	l.mu.Unlock()
 	if !admitted {
-		r.Reject(setup.RefusedLimit) // here, so that a flood costs no goroutines
+		r.Reject(config.RefusedLimit) // here, so that a flood costs no goroutines
 		return
 	}
 	go func() {
@@ -115,13 +115,13 @@ func (l *rdmaListener) serves(local, remote netip.Addr) bool {
 func (l *rdmaListener) serve(r *rdmacm.Request) error {
 	theirs, err := sdp.ParseHello(r.Data)
 	if err == nil && !l.serves(r.Local().Addr(), r.Remote().Addr()) {
-		err = setup.RefusedAddress
+		err = config.RefusedAddress
 	}
 	if err == nil {
 		err = l.queue.Admit()
 	}
 	if err != nil {
-		reason, _ := errors.AsType[setup.Refusal](err)
+		reason, _ := errors.AsType[config.Refusal](err)
 		r.Reject(reason)
 		return err
 	}
@@ -143,7 +143,7 @@ var errNeverCame = errors.New("the dialer did not come through the TCP port")
 func (l *rdmaListener) accept(r *rdmacm.Request, theirs sdp.Hello, from netip.AddrPort) (*sdp.Conn, error) {
 	k, err := rdma.NewLink(context.Background(), r.Endpoint, l.cfg)
 	if err != nil {
-		r.Reject(setup.RefusedMemory)
+		r.Reject(config.RefusedMemory)
 		return nil, err
 	}
 	ours := sdp.NewHello(k, l.cfg)
@@ -170,7 +170,7 @@ func (l *rdmaListener) awaitConfirm(s *sdp.Conn) error {
 	l.mu.Lock()
 	if l.streams == nil {
 		l.mu.Unlock()
-		return setup.RefusedClosed
+		return config.RefusedClosed
 	}
 	l.streams[s] = struct{}{}
 	l.mu.Unlock()

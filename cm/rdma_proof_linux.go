@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // RDMA ports are not TCP ports, and any user can take one. So the dialer puts a
@@ -35,7 +35,7 @@ const (
 var (
 	errUnproven = errors.New("no proof of port ownership")
 
-	errNoProof = &setup.Unavailable{
+	errNoProof = &config.Unavailable{
 		Cause:  "what serves that RDMA port did not show that it owns the TCP port",
 		Remedy: "check that TCP reaches it without NAT, and who holds the port: rdma resource show cm_id",
 		Err:    errUnproven,
@@ -61,7 +61,7 @@ func bindProofPort(local netip.AddrPort) (*proofPort, error) {
 	}
 	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, &setup.Unavailable{Cause: "there is no socket for the RDMA handshake", Remedy: "raise ulimit -n", Err: err}
+		return nil, &config.Unavailable{Cause: "there is no socket for the RDMA handshake", Remedy: "raise ulimit -n", Err: err}
 	}
 	p := &proofPort{addr: local}
 	if err = unix.Bind(fd, proofSockaddr(local)); err == nil {
@@ -69,7 +69,7 @@ func bindProofPort(local netip.AddrPort) (*proofPort, error) {
 	}
 	if err != nil {
 		unix.Close(fd)
-		return nil, &setup.Unavailable{Cause: "the local address cannot be used", Err: os.NewSyscallError("bind", err)}
+		return nil, &config.Unavailable{Cause: "the local address cannot be used", Err: os.NewSyscallError("bind", err)}
 	}
 	p.file = os.NewFile(uintptr(fd), "tcp")
 	return p, nil
@@ -133,7 +133,7 @@ func (p *proofPort) challenge(ctx context.Context, remote netip.AddrPort, want [
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case isErrno:
-		return &setup.Unavailable{Cause: errNoProof.Cause, Remedy: errNoProof.Remedy, Err: fmt.Errorf("%w: %w", errUnproven, errno)}
+		return &config.Unavailable{Cause: errNoProof.Cause, Remedy: errNoProof.Remedy, Err: fmt.Errorf("%w: %w", errUnproven, errno)}
 	}
 	return errNoProof
 }

@@ -6,21 +6,21 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-var errFixedPort = &setup.Unavailable{
+var errFixedPort = &config.Unavailable{
 	Cause:  "a shared-memory connection cannot have a fixed local port",
 	Remedy: "set LocalAddr's port to 0",
 }
 
 // DialSHM connects to the listener of remote, which must be on this host. local
 // may be the zero value, and its port must be 0.
-func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Config) (Conn, error) {
+func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *config.Config) (Conn, error) {
 	switch {
 	case local.Port() != 0:
 		return Conn{}, errFixedPort
@@ -51,10 +51,10 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *setup.Confi
 }
 
 // open makes a connection, with a visit if the listener asks for that.
-func (t *trunk) open(ctx context.Context, remote netip.AddrPort, patience time.Duration, cfg *setup.Config) (*sdp.Conn, uint16, error) {
+func (t *trunk) open(ctx context.Context, remote netip.AddrPort, patience time.Duration, cfg *config.Config) (*sdp.Conn, uint16, error) {
 	if !t.needsVisits.Load() {
 		stream, port, err := openOn(ctx, t.Dialer, 0, patience, cfg)
-		if !errors.Is(err, setup.RefusedUnvisited) {
+		if !errors.Is(err, config.RefusedUnvisited) {
 			return stream, port, err
 		}
 		t.needsVisits.Store(true)
@@ -68,7 +68,7 @@ func (t *trunk) open(ctx context.Context, remote netip.AddrPort, patience time.D
 }
 
 // openOn makes a connection inside a trunk. visitPort is zero if there was no visit.
-func openOn(ctx context.Context, t *shm.Dialer, visitPort uint16, patience time.Duration, cfg *setup.Config) (*sdp.Conn, uint16, error) {
+func openOn(ctx context.Context, t *shm.Dialer, visitPort uint16, patience time.Duration, cfg *config.Config) (*sdp.Conn, uint16, error) {
 	l, err := t.Open()
 	if err != nil {
 		return nil, 0, err

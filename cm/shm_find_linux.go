@@ -12,10 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/poller"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/poller"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 )
 
 // trustFor is how long we go without asking the kernel again whether an address
@@ -188,7 +188,7 @@ func (tt *trunkTable) connect(ctx context.Context, t *trunk, key trunkKey, owner
 func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, error) {
 	r, err := host.Here.RouteTo(remote.Addr())
 	if _, unroutable := err.(unix.Errno); unroutable { //nolint:errorlint // only the kernel's answer is bare
-		return source, host.Socket{}, &setup.Unavailable{Cause: "there is no route to the address", Err: err}
+		return source, host.Socket{}, &config.Unavailable{Cause: "there is no route to the address", Err: err}
 	}
 	switch {
 	case err != nil:
@@ -200,7 +200,7 @@ func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, 
 	case !source.IsValid():
 		source = remote.Addr()
 	case source.Is4() != remote.Addr().Is4() || !isLocal(source):
-		return source, host.Socket{}, &setup.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
+		return source, host.Socket{}, &config.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
 	}
 	owner, err := host.Here.FindListener(source, remote)
 	if errors.Is(err, unix.ENOENT) {
@@ -210,10 +210,10 @@ func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, 
 }
 
 // errNoListener is not ECONNREFUSED, which only a TCP connect can establish.
-var errNoListener = &setup.Unavailable{
+var errNoListener = &config.Unavailable{
 	Cause:  "the kernel reports no listener on the port",
 	Remedy: "check that the server runs, that no NAT rule leads elsewhere, and that the kernel has tcp_diag",
-	Err:    setup.ErrNoListener,
+	Err:    config.ErrNoListener,
 }
 
 func isLocal(a netip.Addr) bool {
@@ -237,7 +237,7 @@ func meet(owner host.Socket) (int, error) {
 	case errors.Is(err, unix.ECONNREFUSED):
 		err = shm.ErrPlainListener
 	case errors.Is(err, unix.EAGAIN):
-		err = setup.RefusedBacklog
+		err = config.RefusedBacklog
 	default:
 		err = os.NewSyscallError("connect", err)
 	}
@@ -254,7 +254,7 @@ func checkOwner(fd int, owner uint32) error {
 	case err != nil:
 		return os.NewSyscallError("getsockopt", err)
 	case cred.Uid != owner:
-		return &setup.Unavailable{
+		return &config.Unavailable{
 			Cause:  fmt.Sprintf("no proof of the listener: user %d holds the rendezvous name, but user %d owns the TCP port", cred.Uid, owner),
 			Remedy: `dial "tcp", or have the server make its socket as the user that it runs as`,
 			Err:    unix.EACCES,
@@ -263,7 +263,7 @@ func checkOwner(fd int, owner uint32) error {
 	if one, err := host.NamesOneUser(owner); one || err != nil {
 		return err
 	}
-	return &setup.Unavailable{
+	return &config.Unavailable{
 		Cause:  "no proof of the listener: its user is not mapped in this user namespace",
 		Remedy: "map the server's user into the namespace",
 		Err:    unix.EACCES,

@@ -16,13 +16,13 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
-var shmConfig = &setup.Config{Log: slog.New(slog.DiscardHandler)}
+var shmConfig = &config.Config{Log: slog.New(slog.DiscardHandler)}
 
 // chanQueue admits everyone.
 type chanQueue chan Conn
@@ -146,7 +146,7 @@ func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
 	// The listener does not answer until the hasty dial has given up.
 	hasty := make(chan error, 1)
 	go func() {
-		cfg := &setup.Config{Log: shmConfig.Log, Fallback: true, HandshakeTimeout: 100 * time.Millisecond}
+		cfg := &config.Config{Log: shmConfig.Log, Fallback: true, HandshakeTimeout: 100 * time.Millisecond}
 		_, err := DialSHM(context.Background(), netip.AddrPort{}, addr, cfg)
 		hasty <- err
 		l.run()

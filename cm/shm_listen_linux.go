@@ -12,18 +12,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // shmServer turns the Unix sockets of dialers into trunks, and the connections
 // in those into entries of a listener's queue.
 type shmServer struct {
-	cfg   *setup.Config
+	cfg   *config.Config
 	queue Queue
-	admit func(user uint32, r shm.Route) (shm.Acceptor, setup.Refusal)
+	admit func(user uint32, r shm.Route) (shm.Acceptor, config.Refusal)
 
 	sharedPort bool
 
@@ -37,7 +37,7 @@ type shmServer struct {
 	trunks map[*shm.Listener]struct{} // nil once closed
 }
 
-func newSHMServer(cfg *setup.Config, q Queue) *shmServer {
+func newSHMServer(cfg *config.Config, q Queue) *shmServer {
 	s := &shmServer{cfg: cfg, queue: q, trunks: map[*shm.Listener]struct{}{}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s
@@ -50,7 +50,7 @@ func (s *shmServer) welcome(fd int) {
 		unix.Close(fd)
 		return
 	}
-	t, err := shm.Welcome(s.ctx, fd, cred.Uid, s.sharedPort, func(r shm.Route) (shm.Acceptor, setup.Refusal) {
+	t, err := shm.Welcome(s.ctx, fd, cred.Uid, s.sharedPort, func(r shm.Route) (shm.Acceptor, config.Refusal) {
 		return s.admit(cred.Uid, r)
 	})
 	if err != nil {
@@ -83,7 +83,7 @@ func (s *shmServer) close() {
 }
 
 // open accepts l as a connection with the given addresses, unless vet objects.
-func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort, vet func(sdp.Hello) error) setup.Refusal {
+func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort, vet func(sdp.Hello) error) config.Refusal {
 	theirs, err := sdp.ParseHello(hello)
 	if err == nil && vet != nil {
 		err = vet(theirs)
@@ -92,9 +92,9 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 		err = s.queue.Admit()
 	}
 	if err != nil {
-		refusal, _ := errors.AsType[setup.Refusal](err)
+		refusal, _ := errors.AsType[config.Refusal](err)
 		s.cfg.Log.Debug("sdpnet: refused a shared-memory connection", "local", local, "error", err)
-		return max(refusal, setup.RefusedVersion)
+		return max(refusal, config.RefusedVersion)
 	}
 	ours := sdp.NewHello(l, s.cfg)
 	var buf [sdp.HelloLen]byte
@@ -102,7 +102,7 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 	defer s.accepting.Unlock()
 	if l.Accept(ours.AppendAck(buf[:0]), remote.Port()) != nil {
 		s.queue.Withdraw()
-		return setup.RefusedMalformed // nobody is listening
+		return config.RefusedMalformed // nobody is listening
 	}
 	s.queue.Deliver(Conn{Stream: sdp.Open(l, ours, theirs, s.cfg), Local: local, Remote: remote})
 	return 0
@@ -120,7 +120,7 @@ type shmListener struct {
 
 // ListenSHM serves the port of a listening TCP socket over shared memory. If
 // the rendezvous name is taken, the error matches EADDRINUSE.
-func ListenSHM(tcp syscall.RawConn, cfg *setup.Config, q Queue) (io.Closer, error) {
+func ListenSHM(tcp syscall.RawConn, cfg *config.Config, q Queue) (io.Closer, error) {
 	l := &shmListener{shmServer: newSHMServer(cfg, q), done: make(chan struct{})}
 	l.admit = l.admitRoute
 	if err := l.bind(tcp); err != nil {
@@ -142,7 +142,7 @@ func (l *shmListener) bind(tcp syscall.RawConn) (err error) {
 	case errors.Is(err, host.ErrOtherNamespace):
 		return errForeignSocket // a rendezvous here would let in processes that TCP keeps out
 	case errors.Is(err, unix.EADDRINUSE):
-		return &setup.Unavailable{
+		return &config.Unavailable{
 			Cause:  "another process holds the rendezvous name " + name,
 			Remedy: "wait for it to close, or find it with ss -xlp",
 			Err:    unix.EADDRINUSE,
@@ -155,7 +155,7 @@ func (l *shmListener) bind(tcp syscall.RawConn) (err error) {
 	}
 }
 
-var errForeignSocket = &setup.Unavailable{
+var errForeignSocket = &config.Unavailable{
 	Cause:  "the listening socket belongs to another network namespace",
 	Remedy: "run the server in that namespace",
 }
@@ -195,10 +195,10 @@ func (l *shmListener) Close() error {
 }
 
 // admitRoute accepts only addresses that a local TCP client could have had.
-func (l *shmListener) admitRoute(user uint32, r shm.Route) (shm.Acceptor, setup.Refusal) {
+func (l *shmListener) admitRoute(user uint32, r shm.Route) (shm.Acceptor, config.Refusal) {
 	dst := r.Destination
 	if !l.bound.Serves(dst) || r.Source.Is4() != dst.Is4() || !l.isLocal(dst) || !l.isLocal(r.Source) || l.cfg.ExcludedPeer(r.Source) != nil {
-		return nil, setup.RefusedAddress
+		return nil, config.RefusedAddress
 	}
 	a := &tcpAcceptor{l: l, route: r}
 	if l.cfg.Fallback && !l.cfg.DirectFromAnyUser && !host.IsOwnerOrRoot(user) {
@@ -231,7 +231,7 @@ func (a *tcpAcceptor) local() netip.AddrPort {
 func (a *tcpAcceptor) checkVisit(user uint32, port uint16) error {
 	from := netip.AddrPortFrom(a.route.Source, port)
 	if here, _ := threadNamespace(); port == 0 || here != a.l.netns || !hasVisited(user, from, a.local()) {
-		return setup.RefusedUnvisited
+		return config.RefusedUnvisited
 	}
 	if q, ok := a.l.queue.(interface{ Visited(netip.AddrPort) }); ok {
 		q.Visited(from)
@@ -239,10 +239,10 @@ func (a *tcpAcceptor) checkVisit(user uint32, port uint16) error {
 	return nil
 }
 
-func (a *tcpAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
+func (a *tcpAcceptor) Open(l *shm.Link, hello []byte) config.Refusal {
 	port, ok := a.l.ports.take()
 	if !ok {
-		return setup.RefusedLimit
+		return config.RefusedLimit
 	}
 	refusal := a.l.open(l, hello, a.local(), netip.AddrPortFrom(a.route.Source, port), a.vet)
 	if refusal != 0 {

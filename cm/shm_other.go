@@ -9,26 +9,26 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
-var errNoSHM = &setup.Unavailable{Cause: "shared memory needs Linux", Remedy: `use the "tcp" network`}
+var errNoSHM = &config.Unavailable{Cause: "shared memory needs Linux", Remedy: `use the "tcp" network`}
 
 // DialSHM connects to the listener of remote, which must be on this host.
-func DialSHM(context.Context, netip.AddrPort, netip.AddrPort, *setup.Config) (Conn, error) {
+func DialSHM(context.Context, netip.AddrPort, netip.AddrPort, *config.Config) (Conn, error) {
 	return Conn{}, errNoSHM
 }
 
 // ListenSHM serves the port of a listening TCP socket over shared memory.
-func ListenSHM(syscall.RawConn, *setup.Config, Queue) (io.Closer, error) { return nil, errNoSHM }
+func ListenSHM(syscall.RawConn, *config.Config, Queue) (io.Closer, error) { return nil, errNoSHM }
 
 // DialUnix connects to a Unix socket file, over shared memory if it can.
-func DialUnix(context.Context, *net.Dialer, string, *setup.Config) (Conn, *net.UnixConn, error) {
+func DialUnix(context.Context, *net.Dialer, string, *config.Config) (Conn, *net.UnixConn, error) {
 	return Conn{}, nil, errNoSHM
 }
 
 // ListenUnix listens on a socket file in a way that DialUnix recognises.
-func ListenUnix(context.Context, *net.ListenConfig, string, *setup.Config, Queue) (*UnixListener, error) {
+func ListenUnix(context.Context, *net.ListenConfig, string, *config.Config, Queue) (*UnixListener, error) {
 	return nil, errNoSHM
 }
 

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Nobody may get around the firewall to a listener that serves TCP. So for each
@@ -24,7 +24,7 @@ func visit(ctx context.Context, source netip.Addr, remote netip.AddrPort) (net.C
 	d.SetMultipathTCP(false)
 	c, err := d.DialContext(ctx, "tcp", remote.String())
 	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // the dial's own
-		return nil, &setup.Unavailable{Cause: "the listener is another user's, and TCP does not reach it", Err: op.Err}
+		return nil, &config.Unavailable{Cause: "the listener is another user's, and TCP does not reach it", Err: op.Err}
 	}
 	return c, err
 }

@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 )
 
 // The two ends of a Unix socket recognise each other by their socket names,
@@ -29,7 +29,7 @@ const (
 	maxUnixPath = 107
 )
 
-var errPlainUnix = &setup.Unavailable{
+var errPlainUnix = &config.Unavailable{
 	Cause:  "the listener does not offer shared memory",
 	Remedy: "check that the server uses sdpnet, with Options.UpgradeUnix",
 }
@@ -37,9 +37,9 @@ var errPlainUnix = &setup.Unavailable{
 // DialUnix connects to a Unix socket file. If the listener offers shared
 // memory, it returns a Conn. If not, it returns the plain connection and the
 // reason. With neither, the caller should dial again without it.
-func DialUnix(ctx context.Context, d *net.Dialer, path string, cfg *setup.Config) (Conn, *net.UnixConn, error) {
+func DialUnix(ctx context.Context, d *net.Dialer, path string, cfg *config.Config) (Conn, *net.UnixConn, error) {
 	if d.LocalAddr != nil {
-		return Conn{}, nil, &setup.Unavailable{Cause: "a shared-memory connection cannot have a LocalAddr", Remedy: "leave it nil"}
+		return Conn{}, nil, &config.Unavailable{Cause: "a shared-memory connection cannot have a LocalAddr", Remedy: "leave it nil"}
 	}
 	marked := *d
 	marked.LocalAddr = &net.UnixAddr{Net: "unix", Name: dialerMark + rand.Text()}
@@ -86,20 +86,20 @@ type UnixListener struct {
 
 // ListenUnix listens on a socket file in a way that DialUnix recognises. An
 // error that is not a *net.OpError says that the name cannot be served so.
-func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *setup.Config, q Queue) (*UnixListener, error) {
+func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *config.Config, q Queue) (*UnixListener, error) {
 	dir, file := filepath.Split(path)
 	spelled := dir + listenerMark + file
 	switch {
 	case file == "" || path[0] == '@' || path[0] == 0:
-		return nil, &setup.Unavailable{Cause: "only a socket file is upgraded to shared memory", Remedy: "listen on a path"}
+		return nil, &config.Unavailable{Cause: "only a socket file is upgraded to shared memory", Remedy: "listen on a path"}
 	case len(spelled) > maxUnixPath:
-		return nil, &setup.Unavailable{Cause: "the socket's path is too long to upgrade", Remedy: "use one of 98 bytes or fewer"}
+		return nil, &config.Unavailable{Cause: "the socket's path is too long to upgrade", Remedy: "use one of 98 bytes or fewer"}
 	}
-	config := *lc
+	marking := *lc
 	if lc.Control != nil {
-		config.Control = func(network, _ string, c syscall.RawConn) error { return lc.Control(network, path, c) }
+		marking.Control = func(network, _ string, c syscall.RawConn) error { return lc.Control(network, path, c) }
 	}
-	plain, err := config.Listen(ctx, "unix", spelled)
+	plain, err := marking.Listen(ctx, "unix", spelled)
 	if err != nil {
 		if op, ok := errors.AsType[*net.OpError](err); ok {
 			op.Addr = &net.UnixAddr{Net: "unix", Name: path}
@@ -107,7 +107,7 @@ func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *set
 		return nil, err
 	}
 	l := &UnixListener{plain.(*net.UnixListener), newSHMServer(cfg, q)}
-	l.server.admit = func(uint32, shm.Route) (shm.Acceptor, setup.Refusal) { return &unixAcceptor{server: l.server}, 0 }
+	l.server.admit = func(uint32, shm.Route) (shm.Acceptor, config.Refusal) { return &unixAcceptor{server: l.server}, 0 }
 	return l, nil
 }
 
@@ -136,9 +136,9 @@ type unixAcceptor struct {
 	used   atomic.Bool
 }
 
-func (a *unixAcceptor) Open(l *shm.Link, hello []byte) setup.Refusal {
+func (a *unixAcceptor) Open(l *shm.Link, hello []byte) config.Refusal {
 	if a.used.Swap(true) {
-		return setup.RefusedLimit
+		return config.RefusedLimit
 	}
 	return a.server.open(l, hello, netip.AddrPort{}, netip.AddrPort{}, nil)
 }

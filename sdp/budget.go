@@ -4,27 +4,28 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // Tests replace these.
 var (
 	// spillBudget limits the spilled bytes of the whole process.
-	spillBudget = meter.Budget
+	spillBudget = config.Budget
 
 	// assuredSlack is what each connection may spill when the budget is used up, so
 	// that stalled connections cannot make a healthy one block.
 	assuredSlack = 64 << 10
 )
 
-func budgetRoom() int64 { return spillBudget() - meter.Buffered.Load() }
+func budgetRoom() int64 { return spillBudget() - status.Buffered.Load() }
 
 // assuredRoom is what is left of the assured slack. Even that ends before spilled
 // bytes take a quarter of the process's memory.
 func (c *Conn) assuredRoom() int64 {
 	room := assuredSlack - c.in.spill.size
-	if room <= 0 || meter.Buffered.Load() >= host.MemoryLimits().Bytes/4 {
+	if room <= 0 || status.Buffered.Load() >= host.MemoryLimits().Bytes/4 {
 		return 0
 	}
 	return int64(room)

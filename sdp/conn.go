@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/meter"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 const (
@@ -32,7 +32,7 @@ type Conn struct {
 	anchored *anchoring   // nil on a direct connection
 	lent     int          // goroutines that use the link without mu
 	win      window
-	count    meter.Counters
+	count    status.Counters
 
 	reader, writer waiter
 	spinning       bool
@@ -48,7 +48,7 @@ type Conn struct {
 
 // Open starts a stream on l, whose handshake exchanged ours and theirs. The
 // Conn owns l from now on.
-func Open(l link.Link, ours, theirs Hello, cfg *setup.Config) *Conn {
+func Open(l link.Link, ours, theirs Hello, cfg *config.Config) *Conn {
 	c := &Conn{link: l, win: newWindow(ours.Buffers, theirs.Buffers)}
 	c.sleeper, _ = l.(link.Sleeper)
 	if w, ok := l.(link.ReadTracker); ok {
@@ -110,7 +110,7 @@ func (c *Conn) AwaitConfirm(deadline time.Time) error {
 }
 
 // Counters returns the connection's counters, also after Close.
-func (c *Conn) Counters() meter.Counters {
+func (c *Conn) Counters() status.Counters {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	n := c.count

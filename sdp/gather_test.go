@@ -7,8 +7,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
@@ -25,7 +25,7 @@ func (l slowLink) Commit(n int, more bool) {
 }
 
 func slowPair(t *testing.T) (a, b *Conn) {
-	pair, cfg := memlink.New(memlink.Config{Remote: true, Buffers: 64, RecvSize: 4096}), &setup.Config{}
+	pair, cfg := memlink.New(memlink.Config{Remote: true, Buffers: 64, RecvSize: 4096}), &config.Config{}
 	la, lb := slowLink{pair.End(0), pair.End(0).(link.Remote)}, pair.End(1)
 	ha, hb := NewHello(la, cfg), NewHello(lb, cfg)
 	a, b = Open(la, ha, hb, cfg), Open(lb, hb, ha, cfg)

@@ -14,8 +14,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/meter"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
@@ -33,7 +33,7 @@ type world struct {
 // scene says how to set a world up.
 type scene struct {
 	link memlink.Config
-	a, b setup.Config
+	a, b config.Config
 }
 
 // links are the kinds of link, with the smallest rings.
@@ -66,7 +66,7 @@ func play(t *testing.T, s scene, f func(w *world)) {
 			require.NoError(t, w.pair.Faults())
 			require.Zero(t, w.pair.AccessErrors(), "a key was misused")
 			require.True(t, w.pair.Closed(0) && w.pair.Closed(1), "a link was not given back")
-			require.Zero(t, meter.Buffered.Load(), "spilled bytes were not given back")
+			require.Zero(t, status.Buffered.Load(), "spilled bytes were not given back")
 		}()
 		f(w)
 		w.requireQuiet()

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // HelloLen is the encoded size of a Hello or HelloAck.
@@ -45,7 +45,7 @@ type Hello struct {
 }
 
 // NewHello describes the link l, whose receive buffers are posted.
-func NewHello(l link.Link, cfg *setup.Config) Hello {
+func NewHello(l link.Link, cfg *config.Config) Hello {
 	h := Hello{
 		Buffers:  uint16(min(l.Posted()-spareBuffers, math.MaxUint16)),
 		RecvSize: uint32(l.RecvSize()),
@@ -98,7 +98,7 @@ func ParseHelloAck(b []byte) (Hello, error) { return parseHello(b, midHelloAck) 
 func parseHello(b []byte, id mid) (Hello, error) {
 	var m [HelloLen]byte
 	if copy(m[:], b) < HelloLen {
-		return refuse(setup.RefusedMalformed, violation("handshake length", len(b), HelloLen))
+		return refuse(config.RefusedMalformed, violation("handshake length", len(b), HelloLen))
 	}
 	bsdh := parseHeader(m[:])
 	h := Hello{
@@ -115,23 +115,23 @@ func parseHello(b []byte, id mid) (Hello, error) {
 	}
 	switch {
 	case bsdh.mid != id:
-		return refuse(setup.RefusedMalformed, violation("handshake message ID", bsdh.mid, id))
+		return refuse(config.RefusedMalformed, violation("handshake message ID", bsdh.mid, id))
 	case m[16]>>4 != sdpVersion>>4:
-		return refuse(setup.RefusedVersion, violation("SDP major version", m[16]>>4, sdpVersion>>4))
+		return refuse(config.RefusedVersion, violation("SDP major version", m[16]>>4, sdpVersion>>4))
 	case string(m[32:36]) != magic:
-		return refuse(setup.RefusedVersion, violation("magic", binary.BigEndian.Uint32(m[32:]), binary.BigEndian.Uint32([]byte(magic))))
+		return refuse(config.RefusedVersion, violation("magic", binary.BigEndian.Uint32(m[32:]), binary.BigEndian.Uint32([]byte(magic))))
 	case h.version == 0:
-		return refuse(setup.RefusedVersion, violation("protocol version", h.version, version))
+		return refuse(config.RefusedVersion, violation("protocol version", h.version, version))
 	case bsdh.length < HelloLen:
-		return refuse(setup.RefusedMalformed, violation("handshake length", bsdh.length, HelloLen))
+		return refuse(config.RefusedMalformed, violation("handshake length", bsdh.length, HelloLen))
 	case h.Buffers < minCredits:
-		return refuse(setup.RefusedMalformed, violation("initial credit", h.Buffers, minCredits))
+		return refuse(config.RefusedMalformed, violation("initial credit", h.Buffers, minCredits))
 	case h.RecvSize < link.MinRoom:
-		return refuse(setup.RefusedMalformed, violation("receive size", h.RecvSize, link.MinRoom))
+		return refuse(config.RefusedMalformed, violation("receive size", h.RecvSize, link.MinRoom))
 	}
 	return h, nil
 }
 
-func refuse(reason setup.Refusal, cause error) (Hello, error) {
+func refuse(reason config.Refusal, cause error) (Hello, error) {
 	return Hello{}, fmt.Errorf("%w: %w", reason, cause)
 }

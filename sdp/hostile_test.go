@@ -13,9 +13,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/meter"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
@@ -49,7 +49,7 @@ func against(t *testing.T, s scene, f func(p *puppet)) {
 			p.victim.Abort()
 			time.Sleep(forever)
 			require.True(t, p.pair.Closed(1))
-			require.Zero(t, meter.Buffered.Load())
+			require.Zero(t, status.Buffered.Load())
 		}()
 		f(p)
 	})
@@ -272,7 +272,7 @@ func FuzzHostilePeer(f *testing.F) {
 	f.Fuzz(func(t *testing.T, script []byte) {
 		runScript(t, scene{link: links["plain"]}, script)
 		// The puppet's buffers do not grow, so it must be able to take any size.
-		for _, mode := range []setup.ZeroCopy{setup.ZeroCopyOff, setup.ZeroCopyRead, setup.ZeroCopyWrite} {
+		for _, mode := range []config.ZeroCopy{config.ZeroCopyOff, config.ZeroCopyRead, config.ZeroCopyWrite} {
 			s := directScene(mode)
 			s.link.RecvSize, s.link.GrowTo = 4096+headerLen, 8192
 			runScript(t, s, script)

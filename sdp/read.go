@@ -222,3 +222,16 @@ func (c *Conn) consume(n int) {
 	}
 	c.sendDue()
 }
+
+// Unread takes in what has arrived, and counts the bytes that wait for Read.
+func (c *Conn) Unread() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.receiveAll()
+	c.armAndSend()
+	n := c.in.spill.size
+	for _, m := range c.in.held.items[c.in.held.head:] {
+		n += len(m.data)
+	}
+	return n
+}

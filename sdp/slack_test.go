@@ -6,7 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
@@ -75,13 +75,13 @@ func TestFullRingDoesNotHoldUpTheOtherDirection(t *testing.T) {
 func TestSlackReturnsWithTheBudget(t *testing.T) {
 	limitSpill(t, 1<<20, 0)
 	onLinks(t, func(w *world) {
-		meter.Buffered.Add(1 << 20) // held by other connections
+		status.Buffered.Add(1 << 20) // held by other connections
 		w.together(func() { w.send(w.a, 0, 200<<10) }, func() {
 			time.Sleep(10 * time.Second)
 			if w.a.Counters().BytesSent == 200<<10 {
 				w.Error("the budget was ignored")
 			}
-			meter.Buffered.Add(-1 << 20)
+			status.Buffered.Add(-1 << 20)
 		})
 	})
 }
@@ -116,7 +116,7 @@ func TestSlowReaderIsNotSpilledFor(t *testing.T) {
 			for at := 0; at < 1<<20; at += piece {
 				time.Sleep(tick / 3)
 				w.receive(w.b, at, at+piece)
-				if meter.Buffered.Load() != 0 {
+				if status.Buffered.Load() != 0 {
 					w.Errorf("spilled at byte %d", at)
 				}
 			}

@@ -6,7 +6,7 @@ import (
 	"github.com/valyala/bytebufferpool"
 
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 const (
@@ -55,7 +55,7 @@ func (q *heldQueue) pop() int {
 
 var spillPool bytebufferpool.Pool
 
-// spillQueue holds unread bytes on the heap, and counts them in meter.Buffered.
+// spillQueue holds unread bytes on the heap, and counts them in status.Buffered.
 type spillQueue struct {
 	chunks []*bytebufferpool.ByteBuffer
 	offset int // read already in chunks[0]
@@ -64,7 +64,7 @@ type spillQueue struct {
 
 func (q *spillQueue) append(b []byte) {
 	q.size += len(b)
-	meter.Buffered.Add(int64(len(b)))
+	status.Buffered.Add(int64(len(b)))
 	for len(b) > 0 {
 		if len(q.chunks) == 0 || q.chunks[len(q.chunks)-1].Len() == spillChunk {
 			q.chunks = append(q.chunks, spillPool.Get())
@@ -83,7 +83,7 @@ func (q *spillQueue) peek() []byte { return q.chunks[0].B[q.offset:] }
 
 func (q *spillQueue) consume(n int) {
 	q.size -= n
-	meter.Buffered.Add(int64(-n))
+	status.Buffered.Add(int64(-n))
 	if q.offset += n; q.offset == q.chunks[0].Len() {
 		spillPool.Put(q.chunks[0])
 		q.chunks[0] = nil

@@ -8,8 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 func unhex(s string) []byte {
@@ -57,9 +57,9 @@ func TestGoldenHandshake(t *testing.T) {
 func TestTruncatedHandshake(t *testing.T) {
 	for n := range HelloLen {
 		_, err := ParseHello(goldenHello[:n])
-		require.ErrorIs(t, err, setup.RefusedMalformed)
+		require.ErrorIs(t, err, config.RefusedMalformed)
 		_, err = ParseHelloAck(goldenAck[:n])
-		require.ErrorIs(t, err, setup.RefusedMalformed)
+		require.ErrorIs(t, err, config.RefusedMalformed)
 	}
 }
 
@@ -69,13 +69,13 @@ func TestBadHandshake(t *testing.T) {
 		value byte
 		want  error
 	}{
-		{0, byte(midHelloAck), setup.RefusedMalformed},
-		{3, minCredits - 1, setup.RefusedMalformed},
-		{7, HelloLen - 1, setup.RefusedMalformed},
-		{16, 0x11, setup.RefusedVersion},
-		{26, 0, setup.RefusedMalformed},
-		{32, 'x', setup.RefusedVersion},
-		{36, 0, setup.RefusedVersion},
+		{0, byte(midHelloAck), config.RefusedMalformed},
+		{3, minCredits - 1, config.RefusedMalformed},
+		{7, HelloLen - 1, config.RefusedMalformed},
+		{16, 0x11, config.RefusedVersion},
+		{26, 0, config.RefusedMalformed},
+		{32, 'x', config.RefusedVersion},
+		{36, 0, config.RefusedVersion},
 		{36, version + 1, nil},
 		{38, 0xff, nil},
 	} {
@@ -121,7 +121,7 @@ func FuzzHandshake(f *testing.F) {
 		}{{ParseHello, Hello.AppendRequest}, {ParseHelloAck, Hello.AppendAck}} {
 			h, err := kind.parse(b)
 			if err != nil {
-				require.ErrorAs(t, err, new(setup.Refusal))
+				require.ErrorAs(t, err, new(config.Refusal))
 				require.ErrorAs(t, err, new(*ProtocolError))
 				continue
 			}

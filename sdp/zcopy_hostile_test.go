@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 type outcome struct {
@@ -80,7 +80,7 @@ func (p *puppet) move(b []byte, use link.Use, s link.Span) {
 }
 
 func TestGoldenReadMode(t *testing.T) {
-	against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+	against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 		done := start(p.victim.Write, offered())
 		require.Equal(p, slices.Concat(unhex("00001006 00000001 00000000fffffffa"), offered()[:6]), p.expect(midSrcAvail))
 		got := make([]byte, 1000)
@@ -95,7 +95,7 @@ func TestGoldenReadMode(t *testing.T) {
 }
 
 func TestGoldenWriteMode(t *testing.T) {
-	against(t, directScene(setup.ZeroCopyWrite), func(p *puppet) {
+	against(t, directScene(config.ZeroCopyWrite), func(p *puppet) {
 		start(p.victim.Write, offered())
 		require.Equal(p, unhex("20000000"), p.expect(midModeChange))
 		require.Equal(p, offered()[:6], p.expect(midData))
@@ -120,7 +120,7 @@ func TestPeerThatIgnoresACancelIsReset(t *testing.T) {
 		"Read":  func(p *puppet) (link.Span, <-chan outcome) { return p.sinking(make([]byte, offerSize)) },
 	} {
 		t.Run(name+" past its deadline", func(t *testing.T) {
-			against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+			against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 				_, done := begin(p)
 				time.Sleep(forever)
 				require.Empty(p, done, "a peer that is only slow is waited for")
@@ -136,7 +136,7 @@ func TestPeerThatIgnoresACancelIsReset(t *testing.T) {
 			})
 		})
 		t.Run(name+" at Close", func(t *testing.T) {
-			against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+			against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 				_, done := begin(p)
 				began := time.Now()
 				require.NoError(p, p.victim.Close())
@@ -150,7 +150,7 @@ func TestPeerThatIgnoresACancelIsReset(t *testing.T) {
 }
 
 func TestCancelIsAnsweredDuringARegistration(t *testing.T) {
-	s := directScene(setup.ZeroCopyRead)
+	s := directScene(config.ZeroCopyRead)
 	s.link.RegisterTime = time.Minute
 	against(t, s, func(p *puppet) {
 		p.send(midModeChange, pipelined)
@@ -166,7 +166,7 @@ func TestCancelIsAnsweredDuringARegistration(t *testing.T) {
 // A Read can come upon a bad message before the link's notification does.
 func TestShortReadChecksWhatZeroCopyForbids(t *testing.T) {
 	for _, what := range []string{"behind an open", "revoked key"} {
-		against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+		against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 			span, _ := p.offering()
 			id, body, commit := midData, []byte("a"), func(n int) { p.link.(link.Direct).CommitRevoking(n, span.Key) }
 			if what == "behind an open" {
@@ -194,7 +194,7 @@ func TestKeyDiesWithItsTransfer(t *testing.T) {
 				p.send(id, be32(offerSize))
 			}
 		}
-		against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+		against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 			span, done := p.offering()
 			answer(p, midRdmaRdCompl, span.Key)
 			require.Equal(p, outcome{6 + offerSize, nil}, <-done)
@@ -202,7 +202,7 @@ func TestKeyDiesWithItsTransfer(t *testing.T) {
 			p.move(make([]byte, offerSize), link.Pull, span)
 			require.Equal(p, 1, p.pair.AccessErrors())
 		})
-		against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+		against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 			span, done := p.sinking(make([]byte, offerSize))
 			answer(p, midRdmaWrCompl, span.Key)
 			require.Equal(p, outcome{offerSize, nil}, <-done)
@@ -215,7 +215,7 @@ func TestKeyDiesWithItsTransfer(t *testing.T) {
 
 // An echo server would otherwise send the peer what its buffer held before.
 func TestWriteThatIsOnlyClaimedGivesZeros(t *testing.T) {
-	against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+	against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 		b := bytes.Clone(stream[:offerSize])
 		_, done := p.sinking(b)
 		p.send(midRdmaWrCompl, be32(offerSize))
@@ -231,13 +231,13 @@ func TestBadZeroCopyMessages(t *testing.T) {
 		span, _ := p.sinking(make([]byte, offerSize))
 		return span
 	}
-	const read, write = setup.ZeroCopyRead, setup.ZeroCopyWrite
+	const read, write = config.ZeroCopyRead, config.ZeroCopyWrite
 	for _, c := range []struct {
 		what string
-		mode setup.ZeroCopy
+		mode config.ZeroCopy
 		act  func(*puppet)
 	}{
-		{"message ID", setup.ZeroCopyOff, offer},
+		{"message ID", config.ZeroCopyOff, offer},
 		{"unexpected SrcAvail", read, func(p *puppet) { offer(p); offer(p) }},
 		{"unexpected SrcAvail", read, func(p *puppet) { p.send(midDisConn, nil); offer(p) }},
 		{"behind an open", read, func(p *puppet) { offer(p); p.send(midData, []byte("x")) }},
@@ -274,7 +274,7 @@ func TestZeroCopyMessagesOfTheWrongLength(t *testing.T) {
 		size, ours := directBodyLen(mid(id))
 		for n := 0; ours && n <= size+1; n++ {
 			if n < size || n > size && mid(id) != midSrcAvail {
-				against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+				against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 					p.send(mid(id), make([]byte, n))
 					p.requireViolation("length of a zero-copy message")
 				})
@@ -284,7 +284,7 @@ func TestZeroCopyMessagesOfTheWrongLength(t *testing.T) {
 }
 
 func TestBadKeyIsAnErrorAndNotEOF(t *testing.T) {
-	against(t, directScene(setup.ZeroCopyRead), func(p *puppet) {
+	against(t, directScene(config.ZeroCopyRead), func(p *puppet) {
 		p.send(midSrcAvail, spanBytes(link.Span{Key: 9, Len: offerSize}, 1))
 		b := make([]byte, offerSize)
 		require.Equal(p, outcome{1, nil}, <-start(p.victim.Read, b))

@@ -3,8 +3,8 @@ package sdp
 import (
 	"math"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 const (
@@ -38,9 +38,9 @@ type policy struct {
 	misses, skip int
 }
 
-func directCapabilities(l link.Link, cfg *setup.Config) (caps capabilities) {
+func directCapabilities(l link.Link, cfg *config.Config) (caps capabilities) {
 	d, ok := l.(link.Direct)
-	if !ok || cfg.ZeroCopy == setup.ZeroCopyOff {
+	if !ok || cfg.ZeroCopy == config.ZeroCopyOff {
 		return 0
 	}
 	can := d.Abilities()
@@ -54,7 +54,7 @@ func directCapabilities(l link.Link, cfg *setup.Config) (caps capabilities) {
 }
 
 // newDirect returns nil unless the ends have agreed on a kind of zero copy.
-func newDirect(l link.Link, agreed capabilities, cfg *setup.Config) *direct {
+func newDirect(l link.Link, agreed capabilities, cfg *config.Config) *direct {
 	if agreed&(capRead|capWrite) == 0 {
 		return nil
 	}
@@ -62,8 +62,8 @@ func newDirect(l link.Link, agreed capabilities, cfg *setup.Config) *direct {
 	can := d.Abilities()
 	p := policy{
 		agreed: agreed,
-		forced: cfg.ZeroCopy != setup.ZeroCopyAuto,
-		push:   cfg.ZeroCopy == setup.ZeroCopyWrite || cfg.ZeroCopy == setup.ZeroCopyAuto && agreed&capRead == 0,
+		forced: cfg.ZeroCopy != config.ZeroCopyAuto,
+		push:   cfg.ZeroCopy == config.ZeroCopyWrite || cfg.ZeroCopy == config.ZeroCopyAuto && agreed&capRead == 0,
 		cached: cachedThreshold, plain: plainThreshold,
 		most: min(max(can.MaxRegion, minThreshold), maxSpan),
 	}

@@ -12,16 +12,16 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
 
-var directModes = map[string]setup.ZeroCopy{"read": setup.ZeroCopyRead, "write": setup.ZeroCopyWrite}
+var directModes = map[string]config.ZeroCopy{"read": config.ZeroCopyRead, "write": config.ZeroCopyWrite}
 
 // directScene has both ends in one mode, with the lowest threshold.
-func directScene(mode setup.ZeroCopy) scene {
-	cfg := setup.Config{ZeroCopy: mode, ZeroCopyThreshold: 1}
+func directScene(mode config.ZeroCopy) scene {
+	cfg := config.Config{ZeroCopy: mode, ZeroCopyThreshold: 1}
 	return scene{a: cfg, b: cfg, link: memlink.Config{
 		Remote: true, RecvSize: 1024,
 		Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 1 << 20},
@@ -36,8 +36,8 @@ func inModes(t *testing.T, f func(t *testing.T, s scene)) {
 
 func randomDirectScene(seed uint64) scene {
 	rng := rand.New(rand.NewPCG(seed, 98))
-	s := directScene(setup.ZeroCopy(rng.IntN(3)))
-	s.b.ZeroCopy = setup.ZeroCopy(rng.IntN(3))
+	s := directScene(config.ZeroCopy(rng.IntN(3)))
+	s.b.ZeroCopy = config.ZeroCopy(rng.IntN(3))
 	s.link.Seed = seed
 	s.link.RecvSize = []int{link.MinRoom, 1024}[rng.IntN(2)]
 	s.link.GrowTo = 2048 * rng.IntN(2)
@@ -217,12 +217,12 @@ func TestAutoChooses(t *testing.T) {
 		{"a software device", func(s *scene) { s.link.Direct.Software = true }, plainThreshold, false},
 		{"a threshold", func(s *scene) { s.link.Direct.Software, s.a.ZeroCopyThreshold = true, 4096 }, 4096, true},
 		{"no reads", func(s *scene) { s.link.Direct.Read = false }, plainThreshold, true},
-		{"peer is off", func(s *scene) { s.b.ZeroCopy = setup.ZeroCopyOff }, plainThreshold, false},
-		{"only the writer is forced", func(s *scene) { s.a.ZeroCopy = setup.ZeroCopyWrite }, forcedThreshold, true},
+		{"peer is off", func(s *scene) { s.b.ZeroCopy = config.ZeroCopyOff }, plainThreshold, false},
+		{"only the writer is forced", func(s *scene) { s.a.ZeroCopy = config.ZeroCopyWrite }, forcedThreshold, true},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			s := directScene(setup.ZeroCopyAuto)
-			s.a, s.b, s.link.RecvSize = setup.Config{}, setup.Config{}, 64<<10
+			s := directScene(config.ZeroCopyAuto)
+			s.a, s.b, s.link.RecvSize = config.Config{}, config.Config{}, 64<<10
 			c.adjust(&s)
 			play(t, s, func(w *world) { require.Equal(w, c.uncopied, w.uncopied(0, c.size) > c.size/2) })
 		})
@@ -231,7 +231,7 @@ func TestAutoChooses(t *testing.T) {
 
 func TestAutoBacksOffFromAReaderThatDeclines(t *testing.T) {
 	const size, writes = 1000, 100
-	play(t, directScene(setup.ZeroCopyAuto), func(w *world) {
+	play(t, directScene(config.ZeroCopyAuto), func(w *world) {
 		w.together(func() {
 			for i := range writes {
 				w.send(w.a, i*size, (i+1)*size)

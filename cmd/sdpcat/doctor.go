@@ -33,20 +33,20 @@ Examples:
 
 const loopback = "127.0.0.1"
 
-type status string
+type verdict string
 
 const (
-	statusOK   status = "ok"
-	statusWarn status = "warn"
-	statusFail status = "fail"
+	statusOK   verdict = "ok"
+	statusWarn verdict = "warn"
+	statusFail verdict = "fail"
 )
 
 // A check is one finding.
 type check struct {
-	Name   string `json:"name"`
-	Status status `json:"status"`
-	Detail string `json:"detail"` // what was found, or the cause of a failure
-	Remedy string `json:"remedy,omitempty"`
+	Name   string  `json:"name"`
+	Status verdict `json:"status"`
+	Detail string  `json:"detail"` // what was found, or the cause of a failure
+	Remedy string  `json:"remedy,omitempty"`
 }
 
 // outcomeOf makes a check of an attempt.

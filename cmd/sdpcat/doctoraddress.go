@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 func (r *doctorReport) examineAddress(timeout time.Duration) {
@@ -74,23 +74,23 @@ func dialedAddr(err error) netip.AddrPort {
 }
 
 // listenersReason asks a server on this host why it does not serve transport.
-func listenersReason(transport string, target netip.AddrPort, timeout time.Duration) (inspect.Reason, bool) {
+func listenersReason(transport string, target netip.AddrPort, timeout time.Duration) (status.Reason, bool) {
 	if _, listens := kernelsView(target); !listens {
-		return inspect.Reason{}, false
+		return status.Reason{}, false
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	processes, _ := inspect.List(ctx) // some answers are better than none
+	processes, _ := status.List(ctx) // some answers are better than none
 	for _, p := range processes {
 		for _, l := range p.Listeners {
 			a, err := netip.ParseAddrPort(l.Addr)
 			serves := err == nil && a.Port() == target.Port() && (a.Addr().IsUnspecified() || a.Addr() == target.Addr())
 			if why, ok := l.PassedOver[transport]; ok && serves {
-				return inspect.Reason{Cause: printable(why.Cause), Remedy: printable(why.Remedy)}, true
+				return status.Reason{Cause: printable(why.Cause), Remedy: printable(why.Remedy)}, true
 			}
 		}
 	}
-	return inspect.Reason{}, false
+	return status.Reason{}, false
 }
 
 // examineChoice dials as a program would, on the network "tcp".

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 const lsHelp = `Usage: sdpcat ls [flags]
@@ -62,24 +62,24 @@ func runLs(args []string) error {
 
 // narrow keeps what has the port and the transport, where those are set. A
 // process that did not answer stays, since it may have them.
-func narrow(processes []inspect.Process, port int, transport string) []inspect.Process {
+func narrow(processes []status.Process, port int, transport string) []status.Process {
 	wanted := func(addrs, transports []string) bool {
 		hasPort := func(addr string) bool { return strings.HasSuffix(addr, ":"+strconv.Itoa(port)) }
 		return (port == 0 || slices.ContainsFunc(addrs, hasPort)) && (transport == "" || slices.Contains(transports, transport))
 	}
 	for i := range processes {
 		p := &processes[i]
-		p.Listeners = slices.DeleteFunc(p.Listeners, func(l inspect.Listener) bool { return !wanted([]string{l.Addr}, l.Transports) })
-		p.Conns = slices.DeleteFunc(p.Conns, func(c inspect.Conn) bool {
+		p.Listeners = slices.DeleteFunc(p.Listeners, func(l status.Listener) bool { return !wanted([]string{l.Addr}, l.Transports) })
+		p.Conns = slices.DeleteFunc(p.Conns, func(c status.Conn) bool {
 			return !wanted([]string{c.Local, c.Remote}, []string{c.Sending, c.Receiving})
 		})
 	}
-	return slices.DeleteFunc(processes, func(p inspect.Process) bool { return len(p.Listeners)+len(p.Conns) == 0 && p.State == "" })
+	return slices.DeleteFunc(processes, func(p status.Process) bool { return len(p.Listeners)+len(p.Conns) == 0 && p.State == "" })
 }
 
 // addAdapters names the adapters of direct connections in this namespace, which
 // follow from their local addresses.
-func addAdapters(processes []inspect.Process) {
+func addAdapters(processes []status.Process) {
 	names := map[netip.Addr]string{}
 	for _, p := range processes {
 		for i, c := range p.Conns {
@@ -96,7 +96,7 @@ func addAdapters(processes []inspect.Process) {
 	}
 }
 
-func writeProcesses(out io.Writer, processes []inspect.Process, verbose bool) error {
+func writeProcesses(out io.Writer, processes []status.Process, verbose bool) error {
 	w := bufio.NewWriter(out)
 	note := func(format string, args ...any) { writeWrapped(w, "      ", fmt.Sprintf(format, args...)) }
 	writeRow(w, "PATH", "LOCAL", "REMOTE", "UNREAD", "SENT", "READ")
@@ -132,7 +132,7 @@ func writeProcesses(out io.Writer, processes []inspect.Process, verbose bool) er
 }
 
 // pathOf says where a stream is now.
-func pathOf(c inspect.Conn) string {
+func pathOf(c status.Conn) string {
 	path := c.Sending
 	switch {
 	case c.Receiving != c.Sending:

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -43,9 +43,9 @@ func isolate(t *testing.T, loopback bool) {
 	require.NoError(t, unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, lo))
 }
 
-func listed(t *testing.T, ls *program) map[int]inspect.Process {
-	byPID := map[int]inspect.Process{}
-	for _, p := range decode[[]inspect.Process](t, ls.output()) {
+func listed(t *testing.T, ls *program) map[int]status.Process {
+	byPID := map[int]status.Process{}
+	for _, p := range decode[[]status.Process](t, ls.output()) {
 		byPID[p.PID] = p
 	}
 	return byPID
@@ -57,7 +57,7 @@ func ls(t *testing.T, args ...string) *program {
 }
 
 // connOf waits until the only connection of p passes check.
-func connOf(t *testing.T, p *program, check func(inspect.Conn) bool) (c inspect.Conn) {
+func connOf(t *testing.T, p *program, check func(status.Conn) bool) (c status.Conn) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
 		conns := listed(t, ls(t, "-json", "-process", fmt.Sprint(p.Process.Pid)))[p.Process.Pid].Conns
@@ -79,7 +79,7 @@ func TestLsShowsOtherProcesses(t *testing.T) {
 		say(t, c, "hello")
 		await(t, &server.stdout, "hello")
 
-		got := connOf(t, server, func(inspect.Conn) bool { return true })
+		got := connOf(t, server, func(status.Conn) bool { return true })
 		assert.Equal(t, []string{transport, transport, address, c.LocalAddr().String()}, []string{got.Transport, got.Receiving, got.Local, got.Remote})
 		assert.EqualValues(t, 5, got.Counters.BytesReceived)
 
@@ -94,7 +94,7 @@ func TestLsShowsOtherProcesses(t *testing.T) {
 }
 
 // ownConn returns what ls says of one of the test's connections.
-func ownConn(t *testing.T, c net.Conn, flags ...string) (found inspect.Conn) {
+func ownConn(t *testing.T, c net.Conn, flags ...string) (found status.Conn) {
 	for _, conn := range listed(t, ls(t, append(flags, "-json", "-process", fmt.Sprint(os.Getpid()))...))[os.Getpid()].Conns {
 		if conn.Local == c.LocalAddr().String() && conn.Remote == c.RemoteAddr().String() {
 			return conn
@@ -182,18 +182,18 @@ func TestRootSeesOtherNamespaces(t *testing.T) {
 
 func TestLsFitsTheScreen(t *testing.T) {
 	const v4, v6 = "255.255.255.255:65535", "[2001:db8:1234:5678:9abc:def0:1234:5678]:65535"
-	conn := func(addr string) inspect.Conn {
-		c := inspect.Conn{Transport: "rdma", Sending: "rdma", Receiving: "rdma", Adapter: "mlx5_10", Local: addr, Remote: addr, Unread: new(999_499)}
+	conn := func(addr string) status.Conn {
+		c := status.Conn{Transport: "rdma", Sending: "rdma", Receiving: "rdma", Adapter: "mlx5_10", Local: addr, Remote: addr, Unread: new(999_499)}
 		c.Counters.BytesSent, c.Counters.BytesReceived = math.MaxUint64, 9_949
 		return c
 	}
 	stuck := conn(v6)
 	stuck.Why = strings.Repeat("a long cause, ", 20)
 	var out strings.Builder
-	require.NoError(t, writeProcesses(&out, []inspect.Process{{
-		Identity:  inspect.Identity{Command: "a\x1b[2J\nb" + strings.Repeat("é", 100)},
-		Listeners: []inspect.Listener{{Addr: "c\td"}, {Addr: strings.Repeat("/path", 21)}},
-		Conns:     []inspect.Conn{conn(v4), stuck},
+	require.NoError(t, writeProcesses(&out, []status.Process{{
+		Identity:  status.Identity{Command: "a\x1b[2J\nb" + strings.Repeat("é", 100)},
+		Listeners: []status.Listener{{Addr: "c\td"}, {Addr: strings.Repeat("/path", 21)}},
+		Conns:     []status.Conn{conn(v4), stuck},
 	}}, true))
 	for line := range strings.Lines(out.String()) {
 		assert.LessOrEqual(t, utf8.RuneCountInString(line), screenWidth+1, line)

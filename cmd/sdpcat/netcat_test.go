@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -67,7 +67,7 @@ func TestVerboseSaysWhichPathTheBytesTook(t *testing.T) {
 			long := sdpcat(t, "-v", address).with(only)
 			keys := long.keyboard()
 			long.start()
-			connOf(t, long, func(c inspect.Conn) bool {
+			connOf(t, long, func(c status.Conn) bool {
 				say(t, keys, strings.Repeat("x", 60_000))
 				return c.Sending == transport
 			})

@@ -10,7 +10,7 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 const (
@@ -31,21 +31,21 @@ func (fs flagSet) processFlags() processFlags {
 	}
 }
 
-func (f processFlags) ask() ([]inspect.Process, error) {
+func (f processFlags) ask() ([]status.Process, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), askTimeout)
 	defer cancel()
-	list := inspect.ListEverywhere
+	list := status.ListEverywhere
 	if *f.here {
-		list = inspect.List
+		list = status.List
 	}
 	processes, err := list(ctx)
-	return slices.DeleteFunc(append([]inspect.Process{}, processes...), func(p inspect.Process) bool {
+	return slices.DeleteFunc(append([]status.Process{}, processes...), func(p status.Process) bool {
 		return *f.process != "" && *f.process != p.Command && *f.process != strconv.Itoa(p.PID)
 	}), err
 }
 
 // writeHeading names a process.
-func writeHeading(w io.Writer, p inspect.Identity) {
+func writeHeading(w io.Writer, p status.Identity) {
 	text := fmt.Sprintf("%s, pid %d, uid %d", p.Command, p.PID, p.UID)
 	if p.Namespace != 0 {
 		text += fmt.Sprintf(", net:[%d]", p.Namespace)

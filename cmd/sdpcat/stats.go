@@ -12,7 +12,7 @@ import (
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 const statsHelp = `Usage: sdpcat stats [flags]
@@ -28,7 +28,7 @@ Examples:
 `
 
 type processStats struct {
-	inspect.Identity
+	status.Identity
 	Stats *sdpnet.Stats `json:"stats"` // nil if it did not say
 }
 

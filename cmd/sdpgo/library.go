@@ -16,12 +16,12 @@ import (
 	"strings"
 
 	// So that whatever fetches or vendors sdpgo brings all the source that it needs.
-	_ "github.com/sdpnet/sdpnet/internal/hook"
+	_ "github.com/sdpnet/sdpnet/internal/sdpgo"
 )
 
 const (
 	module      = "github.com/sdpnet/sdpnet"
-	hookPackage = module + "/internal/hook"
+	hookPackage = module + "/internal/sdpgo"
 )
 
 // relocate returns the import path that a package has when it serves the hooks.

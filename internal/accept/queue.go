@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/cm"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // DefaultBacklog is the most direct connections that wait, unless the program says.
@@ -284,11 +284,11 @@ func (q *Queue) Admit() error {
 	defer q.mu.Unlock()
 	switch {
 	case q.closed:
-		return setup.RefusedClosed
+		return config.RefusedClosed
 	case q.shared && !q.DirectOnly && q.callers == 0 && time.Since(q.lastCaller) > acceptingFor:
-		return setup.RefusedClosed // the kernel's queue leads to whoever does accept
+		return config.RefusedClosed // the kernel's queue leads to whoever does accept
 	case q.reserved >= q.Backlog:
-		return setup.RefusedBacklog
+		return config.RefusedBacklog
 	}
 	q.reserved++
 	return nil

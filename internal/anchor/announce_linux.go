@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -23,19 +23,19 @@ const (
 // Announcer holds the names and the RDMA port by which dialers find a listening
 // socket, and tells which of its connections are ours.
 type Announcer struct {
-	cfg    *setup.Config
+	cfg    *config.Config
 	socket syscall.RawConn
 	bound  host.Bound
 	ns     host.Namespace
-	direct func(*Announcer, setup.Transport) (io.Closer, error)
+	direct func(*Announcer, config.Transport) (io.Closer, error)
 
 	// misses is why a connection that bears no mark is plain.
-	misses atomic.Pointer[setup.Misses]
+	misses atomic.Pointer[config.Misses]
 
 	mu        sync.Mutex
 	name      io.Closer // for anchored dials over shared memory
-	paths     [setup.Transports]io.Closer
-	why       setup.Misses // for the paths that are nil
+	paths     [config.Transports]io.Closer
+	why       config.Misses // for the paths that are nil
 	retry     *time.Timer
 	suspended bool
 	closed    bool
@@ -44,10 +44,10 @@ type Announcer struct {
 // Announce starts what it can for a listening socket, and keeps trying for the
 // rest. direct, unless it is nil, starts to serve direct dials on a transport. For
 // RDMA it must pass each request to Answer first.
-func Announce(socket syscall.RawConn, cfg *setup.Config, direct func(*Announcer, setup.Transport) (io.Closer, error)) (*Announcer, error) {
+func Announce(socket syscall.RawConn, cfg *config.Config, direct func(*Announcer, config.Transport) (io.Closer, error)) (*Announcer, error) {
 	bound, err := host.BoundOf(socket)
 	if err != nil {
-		return nil, &setup.Unavailable{Cause: "the listening socket cannot be examined", Err: err}
+		return nil, &config.Unavailable{Cause: "the listening socket cannot be examined", Err: err}
 	}
 	a := &Announcer{cfg: cfg, socket: socket, bound: bound, ns: host.NamespaceOf(socket), direct: direct}
 	a.mu.Lock()
@@ -61,8 +61,8 @@ func (a *Announcer) Bound() host.Bound { return a.bound }
 
 // start starts what is not running. The caller holds mu.
 func (a *Announcer) start(pause time.Duration) {
-	again, forPlain := false, setup.Missed(setup.ErrPlainPeer)
-	for _, t := range setup.FastOrder {
+	again, forPlain := false, config.Missed(config.ErrPlainPeer)
+	for _, t := range config.FastOrder {
 		a.why[t] = a.startPath(t)
 		again = again || transient(a.why[t])
 		if err := a.whyNot(t); err != nil {
@@ -82,16 +82,16 @@ func (a *Announcer) start(pause time.Duration) {
 	}
 }
 
-func (a *Announcer) startPath(t setup.Transport) (err error) {
+func (a *Announcer) startPath(t config.Transport) (err error) {
 	if err := a.cfg.Excluded(t); err != nil {
 		return err
 	}
 	if host.Steered(a.socket) {
-		return setup.ErrSteered
+		return config.ErrSteered
 	}
 	// This name comes first and goes last, or a dialer would take us for protocol 1.
 	var nameErr error
-	if t == setup.SHM && a.cfg.Fallback && a.name == nil {
+	if t == config.SHM && a.cfg.Fallback && a.name == nil {
 		a.name, nameErr = takeListenerName(a.ns, a.bound.Inode)
 	}
 	switch {
@@ -99,7 +99,7 @@ func (a *Announcer) startPath(t setup.Transport) (err error) {
 	case nameErr != nil && !errors.Is(nameErr, syscall.EADDRINUSE):
 	case a.direct != nil:
 		a.paths[t], err = a.direct(a, t)
-	case t == setup.RDMA:
+	case t == config.RDMA:
 		a.paths[t], err = a.listenRDMA()
 	}
 	if err != nil {
@@ -119,11 +119,11 @@ func transient(err error) bool {
 }
 
 // Serving returns the fast paths that dialers can find, and why the others are not.
-func (a *Announcer) Serving() (serving setup.TransportSet, why *setup.Misses) {
+func (a *Announcer) Serving() (serving config.TransportSet, why *config.Misses) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	why = new(setup.Misses)
-	for _, t := range setup.FastOrder {
+	why = new(config.Misses)
+	for _, t := range config.FastOrder {
 		if why[t] = a.whyNot(t); why[t] == nil {
 			serving |= 1 << t
 		}
@@ -131,15 +131,15 @@ func (a *Announcer) Serving() (serving setup.TransportSet, why *setup.Misses) {
 	return serving, why
 }
 
-var errSuspended = &setup.Unavailable{Cause: "the listener has handed its socket on, and is not accepting"}
+var errSuspended = &config.Unavailable{Cause: "the listener has handed its socket on, and is not accepting"}
 
 // whyNot returns why dialers cannot find a path, or nil. The caller holds mu.
-func (a *Announcer) whyNot(t setup.Transport) error {
+func (a *Announcer) whyNot(t config.Transport) error {
 	port, awaitsAdapter := a.paths[t].(interface{ Err() error })
 	switch {
 	case awaitsAdapter:
 		return port.Err()
-	case a.paths[t] != nil || t == setup.SHM && a.name != nil:
+	case a.paths[t] != nil || t == config.SHM && a.name != nil:
 		return nil
 	case a.why[t] == nil:
 		return errSuspended
@@ -179,12 +179,12 @@ func (a *Announcer) stop() {
 	if a.retry != nil {
 		a.retry.Stop()
 	}
-	for _, c := range [...]io.Closer{a.paths[setup.RDMA], a.paths[setup.SHM], a.name} {
+	for _, c := range [...]io.Closer{a.paths[config.RDMA], a.paths[config.SHM], a.name} {
 		if c != nil {
 			c.Close()
 		}
 	}
-	a.name, a.paths = nil, [setup.Transports]io.Closer{}
+	a.name, a.paths = nil, [config.Transports]io.Closer{}
 	sightings.forget(a.bound.Addr.Port())
 }
 
@@ -192,7 +192,7 @@ func (a *Announcer) stop() {
 // then owns c. If the connection is to stay plain, it returns nil. It also says why
 // each faster transport is not used. With neither, the connection was a visit (see
 // host.MarkVisit), which the caller must close and not hand out.
-func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
+func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *config.Misses) {
 	misses := a.misses.Load()
 	local, remote := host.AddrPort(c.LocalAddr()), host.AddrPort(c.RemoteAddr())
 	hops := host.ArrivalHops(socketOf(c), remote.Addr())
@@ -202,15 +202,15 @@ func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
 		}
 	}
 	if excluded := a.cfg.ExcludedPeer(remote.Addr()); excluded != nil {
-		return nil, new(setup.Missed(excluded))
+		return nil, new(config.Missed(excluded))
 	}
 	switch {
-	case markLocal.isIn(hops) && a.cfg.Allowed.Has(setup.SHM):
+	case markLocal.isIn(hops) && a.cfg.Allowed.Has(config.SHM):
 		way := &shmAcceptor{shmEnds{a.ns, local, remote, a.cfg}}
 		return stream.New(c, stream.Config{Settings: a.cfg, Way: way, Check: way.check}), &noMisses
 	case markRDMA.isIn(hops):
 		if s := a.acceptedRDMA(c, remote); s != nil {
-			return s, &setup.Misses{setup.SHM: misses[setup.SHM]}
+			return s, &config.Misses{config.SHM: misses[config.SHM]}
 		}
 	case markDirectory.isIn(hops):
 		if s := a.acceptedDirectory(c, remote); s != nil {
@@ -220,4 +220,4 @@ func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *setup.Misses) {
 	return nil, misses
 }
 
-var noMisses setup.Misses
+var noMisses config.Misses

@@ -6,23 +6,23 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/poller"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/poller"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
 // Plan is what a dial has learnt of the listener before it connects.
 type Plan struct {
-	cfg    *setup.Config
+	cfg    *config.Config
 	remote netip.AddrPort
-	misses setup.Misses
+	misses config.Misses
 
 	controlled bool // the program's Control has run on the socket
 
 	// start makes the stream, or says why not. It is nil if the listener is not ours.
 	start     func(a stream.Anchor) (*stream.Stream, error)
-	transport setup.Transport
+	transport config.Transport
 
 	// unanchored is set if the listener is ours, but takes only direct dials on its
 	// fast paths.
@@ -48,10 +48,10 @@ func Candidate(network, address string) (netip.AddrPort, error) {
 // Prepare looks for a listener of ours at remote, and marks the socket if there is
 // one. The socket must not be connected yet. controlled says that the program's
 // Control has run on it.
-func Prepare(ctx context.Context, socket syscall.RawConn, controlled bool, remote netip.AddrPort, cfg *setup.Config) *Plan {
+func Prepare(ctx context.Context, socket syscall.RawConn, controlled bool, remote netip.AddrPort, cfg *config.Config) *Plan {
 	p := &Plan{cfg: cfg, remote: host.Unmapped(remote), controlled: controlled}
 	why := p.excluded()
-	for _, t := range setup.FastOrder {
+	for _, t := range config.FastOrder {
 		if p.misses[t] = cfg.Excluded(t); p.misses[t] != nil {
 			continue
 		}
@@ -78,7 +78,7 @@ func (p *Plan) excluded() error {
 		return err
 	}
 	if poller.InBubble() {
-		return setup.ErrInBubble // whose clock and channels our background work cannot share
+		return config.ErrInBubble // whose clock and channels our background work cannot share
 	}
 	return nil
 }
@@ -86,13 +86,13 @@ func (p *Plan) excluded() error {
 // Dialed returns the stream of the connected socket, which then owns a. If the
 // connection is to stay plain, it returns nil. It also says why each faster
 // transport is not used.
-func (p *Plan) Dialed(a stream.Anchor) (*stream.Stream, setup.Misses) {
+func (p *Plan) Dialed(a stream.Anchor) (*stream.Stream, config.Misses) {
 	if p.start == nil {
 		return nil, p.misses
 	}
 	s, err := p.start(a)
-	if p.misses[p.transport] = err; err != nil && p.transport == setup.SHM {
-		p.misses[setup.RDMA] = err
+	if p.misses[p.transport] = err; err != nil && p.transport == config.SHM {
+		p.misses[config.RDMA] = err
 	}
 	return s, p.misses
 }

@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -29,14 +29,14 @@ import (
 // ours. Its mark is a [hopMark].
 
 var (
-	errNotYetShared = &setup.Unavailable{
+	errNotYetShared = &config.Unavailable{
 		Cause: "the peer has not yet been seen to share the rendezvous directory; the stream moves if it does",
 	}
-	errNotInDirectory = &setup.Unavailable{
+	errNotInDirectory = &config.Unavailable{
 		Cause:  "the peer did not come to the rendezvous directory",
 		Remedy: "on one host, mount the same directory at both ends, and keep NAT from changing the client's address",
 	}
-	errPlainBehindAddress = &setup.Unavailable{
+	errPlainBehindAddress = &config.Unavailable{
 		Cause:  "the server has no rendezvous directory",
 		Remedy: "if it uses sdpnet on this host, set SDPNET_RENDEZVOUS for it too",
 	}
@@ -44,11 +44,11 @@ var (
 
 // tryDirectory is for a listener that is not in this network namespace.
 func (p *Plan) tryDirectory(socket syscall.RawConn) {
-	if !errors.Is(p.misses[setup.SHM], shm.ErrNotLocal) {
+	if !errors.Is(p.misses[config.SHM], shm.ErrNotLocal) {
 		return
 	}
-	if p.misses[setup.SHM] = p.prepareDirectory(socket); p.start != nil {
-		p.transport = setup.SHM
+	if p.misses[config.SHM] = p.prepareDirectory(socket); p.start != nil {
+		p.transport = config.SHM
 	}
 }
 
@@ -61,7 +61,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 	way := directoryWay{p.cfg, neighbor{p.cfg.Rendezvous, p.remote}}
 	switch {
 	case host.Steered(socket):
-		return setup.ErrSteered
+		return config.ErrSteered
 	case time.Now().Before(way.peer.recall().plainUntil):
 		return errPlainBehindAddress
 	}
@@ -76,7 +76,7 @@ func (p *Plan) prepareDirectory(socket syscall.RawConn) error {
 
 // acceptedDirectory returns the stream of a connection that bears the mark, or nil.
 func (a *Announcer) acceptedDirectory(c stream.Anchor, remote netip.AddrPort) *stream.Stream {
-	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(setup.SHM) {
+	if a.cfg.Rendezvous == "" || !a.cfg.Allowed.Has(config.SHM) {
 		return nil
 	}
 	way := directoryWay{a.cfg, neighbor{a.cfg.Rendezvous, netip.AddrPortFrom(remote.Addr(), 0)}}
@@ -85,18 +85,18 @@ func (a *Announcer) acceptedDirectory(c stream.Anchor, remote netip.AddrPort) *s
 
 // directoryWay is what the two ends' ways have in common.
 type directoryWay struct {
-	cfg  *setup.Config
+	cfg  *config.Config
 	peer neighbor
 }
 
-func (directoryWay) Transport() setup.Transport { return setup.SHM }
+func (directoryWay) Transport() config.Transport { return config.SHM }
 
 func (w directoryWay) start(a stream.Anchor, dialed bool, way stream.Way) *stream.Stream {
-	config := stream.Config{Settings: w.cfg, Way: way, Dialed: dialed, Greeted: true}
+	cfg := stream.Config{Settings: w.cfg, Way: way, Dialed: dialed, Greeted: true}
 	if !w.peer.recall().shares {
-		config.Doubt = errNotYetShared
+		cfg.Doubt = errNotYetShared
 	}
-	return stream.New(a, config)
+	return stream.New(a, cfg)
 }
 
 // directoryDialer is the dialer's way through the directory. It waits.
@@ -168,10 +168,10 @@ func (a *directoryAcceptor) Meet(ctx context.Context) (m stream.Meeting, err err
 }
 
 func explainDirectory(err error) error {
-	if _, explained := errors.AsType[*setup.Unavailable](err); explained {
+	if _, explained := errors.AsType[*config.Unavailable](err); explained {
 		return err
 	}
-	why := &setup.Unavailable{Cause: "the rendezvous directory cannot be used", Err: err}
+	why := &config.Unavailable{Cause: "the rendezvous directory cannot be used", Err: err}
 	if errors.Is(err, unix.EACCES) {
 		why.Remedy = "give it mode 777"
 	}

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // A hopMark is a dialer's mark for the acceptor: the hop limit of its handshake.
@@ -20,7 +20,7 @@ const (
 	maxRouters = 15 // on the way, each of which takes one off
 )
 
-var errOwnHopLimit = &setup.Unavailable{Cause: "the socket has a hop limit of its own, which would have to change to mark it"}
+var errOwnHopLimit = &config.Unavailable{Cause: "the socket has a hop limit of its own, which would have to change to mark it"}
 
 // mark marks a socket that is about to connect.
 func (p *Plan) mark(socket syscall.RawConn, m hopMark) error {
@@ -29,7 +29,7 @@ func (p *Plan) mark(socket syscall.RawConn, m hopMark) error {
 		return errOwnHopLimit
 	}
 	if err := host.SetHopLimit(socket, to, int(m)); err != nil {
-		return &setup.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
+		return &config.Unavailable{Cause: "the socket cannot be marked, as with MPTCP", Err: err}
 	}
 	return nil
 }

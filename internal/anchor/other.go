@@ -7,16 +7,16 @@ import (
 	"io"
 	"syscall"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
-var errNotLinux = &setup.Unavailable{Cause: "the fast paths need Linux", Remedy: `use the "tcp" network`}
+var errNotLinux = &config.Unavailable{Cause: "the fast paths need Linux", Remedy: `use the "tcp" network`}
 
 type unanchored struct{}
 
-func (*Plan) prepare(context.Context, setup.Transport, syscall.RawConn) error { return errNotLinux }
+func (*Plan) prepare(context.Context, config.Transport, syscall.RawConn) error { return errNotLinux }
 
 func (*Plan) tryDirectory(syscall.RawConn) {}
 
@@ -30,15 +30,15 @@ func (p *Plan) OnlyDirect(context.Context, stream.Anchor) bool { return p.unanch
 type Announcer struct{}
 
 // Announce fails.
-func Announce(syscall.RawConn, *setup.Config, func(*Announcer, setup.Transport) (io.Closer, error)) (*Announcer, error) {
+func Announce(syscall.RawConn, *config.Config, func(*Announcer, config.Transport) (io.Closer, error)) (*Announcer, error) {
 	return nil, errNotLinux
 }
 
 // These are never called, as there is no Announcer.
 
-func (*Announcer) Bound() host.Bound                                      { return host.Bound{} }
-func (*Announcer) Accepted(stream.Anchor) (*stream.Stream, *setup.Misses) { return nil, nil }
-func (*Announcer) Serving() (setup.TransportSet, *setup.Misses)           { return 0, nil }
-func (*Announcer) Suspend()                                               {}
-func (*Announcer) Resume()                                                {}
-func (*Announcer) Close()                                                 {}
+func (*Announcer) Bound() host.Bound                                       { return host.Bound{} }
+func (*Announcer) Accepted(stream.Anchor) (*stream.Stream, *config.Misses) { return nil, nil }
+func (*Announcer) Serving() (config.TransportSet, *config.Misses)          { return 0, nil }
+func (*Announcer) Suspend()                                                {}
+func (*Announcer) Resume()                                                 {}
+func (*Announcer) Close()                                                  {}

@@ -5,8 +5,8 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -17,7 +17,7 @@ func (a *Announcer) listenRDMA() (io.Closer, error) {
 	}
 	handle := func(r *rdmacm.Request) {
 		if !a.Answer(r) {
-			r.Reject(setup.RefusedAddress)
+			r.Reject(config.RefusedAddress)
 		}
 	}
 	return rdmacm.Listen(a.bound.Addr, rdmacm.ListenOptions{Config: a.cfg, V6Only: a.bound.V6Only, AwaitAdapter: true, Handle: handle})
@@ -31,7 +31,7 @@ func (a *Announcer) Answer(r *rdmacm.Request) bool {
 	}
 	from := plain(r.Remote().Addr())
 	if !a.bound.Serves(r.Local().Addr()) || a.cfg.ExcludedPeer(from) != nil {
-		r.Reject(setup.RefusedAddress)
+		r.Reject(config.RefusedAddress)
 		return true
 	}
 	r.RejectWith([]byte(answer + "\x02"))
@@ -42,7 +42,7 @@ func plain(a netip.Addr) netip.Addr { return a.Unmap().WithZone("") }
 
 // acceptedRDMA returns the stream of a connection that bears the mark, or nil.
 func (a *Announcer) acceptedRDMA(c stream.Anchor, remote netip.AddrPort) *stream.Stream {
-	if !a.cfg.Allowed.Has(setup.RDMA) || remote.Addr().IsLoopback() || rdmacm.Check() != nil {
+	if !a.cfg.Allowed.Has(config.RDMA) || remote.Addr().IsLoopback() || rdmacm.Check() != nil {
 		return nil
 	}
 	return stream.New(c, stream.Config{Settings: a.cfg, Greeted: true, Way: &rdmaAcceptor{rdmaEnds: newRDMAEnds(c, a.cfg)}})

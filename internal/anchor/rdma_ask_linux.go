@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -34,11 +34,11 @@ const (
 )
 
 var (
-	errRDMAPublic = &setup.Unavailable{
+	errRDMAPublic = &config.Unavailable{
 		Cause:  "RDMA is tried only toward on-link and private addresses",
 		Remedy: `set Options.RDMAAnyAddress, or dial "rdma"`,
 	}
-	errNotOurs = &setup.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: unix.ECONNREFUSED}
+	errNotOurs = &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: unix.ECONNREFUSED}
 )
 
 func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
@@ -54,7 +54,7 @@ func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
 	case !p.cfg.AnyAddress && !route.OnLink && !to.IsPrivate():
 		return errRDMAPublic
 	case host.Steered(socket):
-		return setup.ErrSteered
+		return config.ErrSteered
 	case p.unanchored != nil:
 		return errUnanchored
 	}
@@ -138,10 +138,10 @@ func (t *listenerTable) ask(a *asking, source netip.Addr, remote netip.AddrPort,
 	case ctx.Err() != nil && err != nil:
 		err = rdmacm.ErrNoAnswer
 	case err != nil, bytes.HasPrefix(reply, []byte(answer)):
-	case bytes.HasPrefix(reply, append([]byte(refusal), byte(setup.RefusedMalformed))):
+	case bytes.HasPrefix(reply, append([]byte(refusal), byte(config.RefusedMalformed))):
 		err = errUnanchored
 	case bytes.HasPrefix(reply, []byte(refusal)) && len(reply) > len(refusal):
-		err = setup.Refusal(reply[len(refusal)])
+		err = config.Refusal(reply[len(refusal)])
 	default:
 		err = errNotOurs
 	}

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 const (
@@ -33,7 +33,7 @@ type missCache struct {
 }
 
 type miss struct {
-	why      *setup.Unavailable
+	why      *config.Unavailable
 	until    time.Time
 	pause    time.Duration // zero for refusals
 	refusals int
@@ -62,7 +62,7 @@ func (c *missCache) record(remote netip.AddrPort, err error, patience time.Durat
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m := c.misses[remote]
-	why, unavailable := errors.AsType[*setup.Unavailable](err)
+	why, unavailable := errors.AsType[*config.Unavailable](err)
 	switch {
 	case err == nil:
 		delete(c.misses, remote)

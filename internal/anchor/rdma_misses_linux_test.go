@@ -8,14 +8,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 const usualPatience = 300 * time.Millisecond
 
 var (
 	missedPeer = netip.MustParseAddrPort("192.0.2.7:80")
-	errSilent  = &setup.Unavailable{Cause: "silent", Err: syscall.ETIMEDOUT}
+	errSilent  = &config.Unavailable{Cause: "silent", Err: syscall.ETIMEDOUT}
 )
 
 func TestSilentPeerIsTriedEverMoreRarely(t *testing.T) {
@@ -50,7 +50,7 @@ func TestRefusalsAreBelievedBriefly(t *testing.T) {
 	now := time.Now()
 	for range refusalsPerSecond {
 		require.NoError(t, c.recall(missedPeer, usualPatience, now))
-		c.record(missedPeer, &setup.Unavailable{Err: syscall.ECONNREFUSED}, usualPatience, now)
+		c.record(missedPeer, &config.Unavailable{Err: syscall.ECONNREFUSED}, usualPatience, now)
 	}
 	require.ErrorIs(t, c.recall(missedPeer, usualPatience, now), syscall.ECONNREFUSED)
 	require.NoError(t, c.recall(missedPeer, usualPatience, now.Add(time.Second)))
@@ -58,7 +58,7 @@ func TestRefusalsAreBelievedBriefly(t *testing.T) {
 
 func TestOwnFailuresAreNotRemembered(t *testing.T) {
 	var c missCache
-	c.record(missedPeer, &setup.Unavailable{Err: syscall.ENOMEM}, usualPatience, time.Now())
+	c.record(missedPeer, &config.Unavailable{Err: syscall.ENOMEM}, usualPatience, time.Now())
 	require.NoError(t, c.recall(missedPeer, usualPatience, time.Now()))
 }
 

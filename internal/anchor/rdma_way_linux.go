@@ -13,11 +13,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/rdma"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -41,17 +41,17 @@ const (
 type rdmaEnds struct {
 	local, remote netip.AddrPort
 	socket        syscall.RawConn
-	cfg           *setup.Config
+	cfg           *config.Config
 }
 
-func newRDMAEnds(a stream.Anchor, cfg *setup.Config) rdmaEnds {
+func newRDMAEnds(a stream.Anchor, cfg *config.Config) rdmaEnds {
 	return rdmaEnds{host.AddrPort(a.LocalAddr()), host.AddrPort(a.RemoteAddr()), socketOf(a), cfg}
 }
 
-func (rdmaEnds) Transport() setup.Transport { return setup.RDMA }
+func (rdmaEnds) Transport() config.Transport { return config.RDMA }
 
 // settings are those of the next link.
-func (e rdmaEnds) settings() *setup.Config {
+func (e rdmaEnds) settings() *config.Config {
 	cfg := *e.cfg
 	cfg.LossTimeout = anchoredLoss
 	if cfg.TrafficClass == 0 {
@@ -154,7 +154,7 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
 		if m, err = a.knock(ctx, p); errors.Is(err, rdmacm.ErrNarrower) {
 			m, err = a.knock(ctx, p)
 		}
-		refused := errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, setup.RefusedMemory)
+		refused := errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, config.RefusedMemory)
 		if err == nil || refused {
 			a.mu.Lock()
 			a.last = p
@@ -233,7 +233,7 @@ func (d *rdmaDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	}
 	l, err := rdma.NewLink(ctx, r.Endpoint, cfg)
 	if err != nil {
-		if r.Reject(setup.RefusedMemory); errors.Is(err, rdmacm.ErrNarrower) {
+		if r.Reject(config.RefusedMemory); errors.Is(err, rdmacm.ErrNarrower) {
 			err = stream.ErrNotYet // the acceptor knocks again, with smaller packets
 		}
 		return m, err
@@ -256,7 +256,7 @@ func (d *rdmaDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	return m, nil
 }
 
-func (d *rdmaDialer) awaitKnock(ctx context.Context, cfg *setup.Config) (*rdmacm.Request, sdp.Hello, error) {
+func (d *rdmaDialer) awaitKnock(ctx context.Context, cfg *config.Config) (*rdmacm.Request, sdp.Hello, error) {
 	acceptor := netip.AddrPortFrom(plain(d.remote.Addr()), d.remote.Port())
 	knocks, stop, err := openDoor(d.local, acceptor, cfg)
 	if err != nil {
@@ -293,7 +293,7 @@ var doors struct {
 }
 
 // openDoor waits at local's port for a knock from acceptor, until stop.
-func openDoor(local, acceptor netip.AddrPort, cfg *setup.Config) (_ <-chan knock, stop func(), err error) {
+func openDoor(local, acceptor netip.AddrPort, cfg *config.Config) (_ <-chan knock, stop func(), err error) {
 	at := netip.AddrPortFrom(netip.IPv6Unspecified(), local.Port())
 	if local.Addr().Is4() {
 		at = netip.AddrPortFrom(netip.IPv4Unspecified(), local.Port())
@@ -330,7 +330,7 @@ func (d *door) leave(at, acceptor netip.AddrPort, knocks chan knock) {
 	doors.mu.Unlock()
 	select {
 	case k := <-knocks:
-		k.request.Reject(setup.RefusedClosed)
+		k.request.Reject(config.RefusedClosed)
 	default:
 	}
 	if empty {
@@ -353,6 +353,6 @@ func (d *door) knocked(r *rdmacm.Request) {
 	}
 	doors.mu.Unlock()
 	if r != nil {
-		r.Reject(setup.RefusedAddress)
+		r.Reject(config.RefusedAddress)
 	}
 }

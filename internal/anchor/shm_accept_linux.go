@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -80,7 +80,7 @@ var processName = sync.OnceValue(func() (name [16]byte) {
 // ticket is an offer that no dialer has taken up yet.
 type ticket struct {
 	user uint32
-	cfg  *setup.Config
+	cfg  *config.Config
 	met  chan stream.Meeting // gets one from whoever takes the ticket, with no link if that failed
 }
 
@@ -104,7 +104,7 @@ var errNotTakenUp = errors.New("the peer did not take up the offer of shared mem
 
 // offerLink makes an offer to a dialer who is user, and waits for its link. If file
 // becomes a trunk, all of that trunk's links have the binding.
-func offerLink(ctx context.Context, file *os.File, user uint32, binding []byte, cfg *setup.Config) (m stream.Meeting, err error) {
+func offerLink(ctx context.Context, file *os.File, user uint32, binding []byte, cfg *config.Config) (m stream.Meeting, err error) {
 	var key [16]byte
 	rand.Read(key[:])
 	t := &ticket{user, cfg, make(chan stream.Meeting, 1)}
@@ -165,7 +165,7 @@ func welcome(ctx context.Context, file *os.File, user uint32, binding []byte) er
 	}
 	file.Close()
 	a := &ticketTaker{user: user, binding: binding}
-	trunk, err := shm.Welcome(ctx, fd, user, false, func(shm.Route) (shm.Acceptor, setup.Refusal) { return a, 0 })
+	trunk, err := shm.Welcome(ctx, fd, user, false, func(shm.Route) (shm.Acceptor, config.Refusal) { return a, 0 })
 	if err != nil {
 		releaseTrunk()
 		return err
@@ -178,19 +178,19 @@ func welcome(ctx context.Context, file *os.File, user uint32, binding []byte) er
 	return nil
 }
 
-func (a *ticketTaker) Open(l *shm.Link, hello []byte) setup.Refusal {
+func (a *ticketTaker) Open(l *shm.Link, hello []byte) config.Refusal {
 	theirs, err := sdp.ParseHello(hello)
 	if err != nil {
-		return setup.RefusedMalformed
+		return config.RefusedMalformed
 	}
 	t := takeTicket(theirs.Nonce, a.user)
 	if t == nil {
-		return setup.RefusedAddress
+		return config.RefusedAddress
 	}
 	m := stream.Meeting{Ours: sdp.NewHello(l, t.cfg), Theirs: theirs, Binding: a.binding}
 	defer func() { t.met <- m }()
 	if l.Accept(m.Ours.AppendAck(nil), 0) != nil {
-		return setup.RefusedMalformed // nobody is listening
+		return config.RefusedMalformed // nobody is listening
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -66,13 +66,13 @@ func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 // openOffered reads an acceptor's offer, and opens a link with its ticket. If file
 // becomes a trunk, all of that trunk's links have the binding, which is nil if the
 // kernel has vouched for the acceptor.
-func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, binding []byte, cfg *setup.Config) (m stream.Meeting, err error) {
+func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, binding []byte, cfg *config.Config) (m stream.Meeting, err error) {
 	var offer [offerLen]byte
 	if _, err := io.ReadFull(file, offer[:]); err != nil {
 		return m, stream.ErrNotYet // it has just stopped waiting
 	}
 	if string(offer[:len(offerMagic)]) != offerMagic {
-		return m, setup.RefusedVersion
+		return m, config.RefusedVersion
 	}
 	rest := offer[len(offerMagic):]
 	t, err := trunkTo(ctx, process{*acceptor, [16]byte(rest), binding == nil}, file, binding)
@@ -80,13 +80,13 @@ func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, bindi
 		m, err = open(ctx, t.dialer, [16]byte(rest[16:]), cfg)
 		m.Binding = t.binding
 	}
-	if errors.Is(err, shm.ErrRetired) || errors.Is(err, setup.RefusedAddress) {
+	if errors.Is(err, shm.ErrRetired) || errors.Is(err, config.RefusedAddress) {
 		return m, stream.ErrNotYet
 	}
 	return m, shm.Explain(err)
 }
 
-func open(ctx context.Context, trunk *shm.Dialer, ticket [16]byte, cfg *setup.Config) (m stream.Meeting, err error) {
+func open(ctx context.Context, trunk *shm.Dialer, ticket [16]byte, cfg *config.Config) (m stream.Meeting, err error) {
 	l, err := trunk.Open()
 	if err != nil {
 		return m, err

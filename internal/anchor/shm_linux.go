@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -48,7 +48,7 @@ func hasListenerName(ns host.Namespace, inode uint32) (has bool, err error) {
 	return has, err
 }
 
-var errRedirected = &setup.Unavailable{Cause: "the kernel has led the connection elsewhere than to the listener on that port, as NAT does"}
+var errRedirected = &config.Unavailable{Cause: "the kernel has led the connection elsewhere than to the listener on that port, as NAT does"}
 
 func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 	ns, to := host.NamespaceOf(socket), p.remote.Addr()
@@ -63,7 +63,7 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 		return shm.ErrPlainListener
 	// A socket that no Control has touched is like the one that reached the listener.
 	case (p.controlled || !listener.reached.Load()) && host.Steered(socket):
-		return setup.ErrSteered
+		return config.ErrSteered
 	case listener.kind == directListener:
 		return p.suspect(unanchored{p.remote, listener.socket.Inode}, socket)
 	}
@@ -72,21 +72,21 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {
 		way := &shmDialer{shmEnds{ns, host.AddrPort(a.LocalAddr()), p.remote, p.cfg}, socketOf(a)}
-		config := stream.Config{Settings: p.cfg, Dialed: true, Way: way, Check: way.check}
+		cfg := stream.Config{Settings: p.cfg, Dialed: true, Way: way, Check: way.check}
 		if !listener.reached.Load() {
 			if err := way.check(); err != nil {
 				return nil, err
 			}
 			listener.reached.Store(true)
-			config.Check = nil
+			cfg.Check = nil
 		}
-		return stream.New(a, config), nil
+		return stream.New(a, cfg), nil
 	}
 	return nil
 }
 
 // errNoListener is read only if the connection was made all the same.
-var errNoListener = &setup.Unavailable{
+var errNoListener = &config.Unavailable{
 	Cause:  "the kernel reports no listener on the port",
 	Remedy: "check for a NAT rule that leads elsewhere, and that the kernel has tcp_diag",
 }
@@ -100,10 +100,10 @@ func socketOf(a stream.Anchor) syscall.RawConn {
 type shmEnds struct {
 	ns            host.Namespace
 	local, remote netip.AddrPort
-	cfg           *setup.Config
+	cfg           *config.Config
 }
 
-func (shmEnds) Transport() setup.Transport { return setup.SHM }
+func (shmEnds) Transport() config.Transport { return config.SHM }
 
 // peer asks the kernel for the socket at the anchor's other end.
 func (e shmEnds) peer() (host.Socket, error) {
@@ -166,7 +166,7 @@ func credentials(file *os.File, peer host.Socket) (*unix.Ucred, error) {
 	case err != nil:
 		return nil, err
 	case cred.Uid != peer.UID:
-		return nil, &setup.Unavailable{
+		return nil, &config.Unavailable{
 			Cause: fmt.Sprintf("no proof of the peer: user %d offers shared memory, but user %d has the connection", cred.Uid, peer.UID),
 			Err:   unix.EACCES,
 		}
@@ -174,14 +174,14 @@ func credentials(file *os.File, peer host.Socket) (*unix.Ucred, error) {
 	if one, err := host.NamesOneUser(peer.UID); one || err != nil {
 		return cred, shm.Explain(err)
 	}
-	return nil, &setup.Unavailable{
+	return nil, &config.Unavailable{
 		Cause:  "no proof of the peer: its user is not mapped in this user namespace",
 		Remedy: "map the peer's user into the namespace",
 		Err:    unix.EACCES,
 	}
 }
 
-var errFewDescriptors = &setup.Unavailable{
+var errFewDescriptors = &config.Unavailable{
 	Cause:  "the process has few file descriptors left",
 	Remedy: "raise the limit with ulimit -n",
 	Err:    unix.EMFILE,

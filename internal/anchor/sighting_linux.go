@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/shm"
+	"github.com/sdpnet/sdpnet/internal/link/shm"
 )
 
 // listenerKind is what the names of a listener on this host say of it.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 func TestSightingFollowsTheListener(t *testing.T) {
@@ -25,7 +25,7 @@ func TestSightingFollowsTheListener(t *testing.T) {
 		}
 	}
 	is(plainListener)
-	cfg, err := setup.Default()
+	cfg, err := config.Default()
 	require.NoError(t, err)
 	a, err := Announce(socket, cfg, nil)
 	require.NoError(t, err)

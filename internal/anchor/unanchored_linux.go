@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
@@ -29,7 +29,7 @@ const (
 	silentFor = time.Second
 )
 
-var errUnanchored = &setup.Unavailable{
+var errUnanchored = &config.Unavailable{
 	Cause:  "the listener's sdpnet is too old to move a TCP connection",
 	Remedy: `upgrade it, or dial "sdp"`,
 }

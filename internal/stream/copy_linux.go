@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sdpnet/sdpnet/internal/hooked"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 )
 
 // rawStream returns the descriptor of v if a read or write on it is all that
@@ -29,7 +29,7 @@ func rawStream(v any) syscall.RawConn {
 	if !ok {
 		return nil
 	}
-	if known := hooked.ConnOf(sc); known != nil && known.HasStream() {
+	if known := bridge.ConnOf(sc); known != nil && known.HasStream() {
 		return nil
 	}
 	raw, err := sc.SyscallConn()

@@ -7,8 +7,8 @@ import (
 	"os"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 const (
@@ -66,7 +66,7 @@ func (s *Stream) pinSending() {
 	s.pairing.stop()
 	switch l := s.leg; {
 	case l == nil:
-		s.history.why = &setup.Unavailable{Cause: errPinned.Error()}
+		s.history.why = &config.Unavailable{Cause: errPinned.Error()}
 	case l.remote:
 		s.recall(l, errPinned)
 	default:

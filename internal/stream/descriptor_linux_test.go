@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -78,7 +78,7 @@ func TestShutdownInsideControlBeforeTheMove(t *testing.T) {
 }
 
 func TestDialerThatHasClosedItsReadingAsksForNoGreeting(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	s, peer := r.ends[0], r.ends[1]
 	data := noise(1, 2*livelyBytes)
 	require.NoError(t, s.CloseRead())
@@ -89,7 +89,7 @@ func TestDialerThatHasClosedItsReadingAsksForNoGreeting(t *testing.T) {
 }
 
 func TestStaleInvitationMovesNothing(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	s := r.ends[0]
 	s.mu.Lock()
 	s.leg = &leg{} // attached, but not ready
@@ -120,7 +120,7 @@ func TestWriteBuffersThatHasWrittenEverythingSucceeds(t *testing.T) {
 	ends := connect(t)
 	defer ends[1].Close()
 	anchor := &expiring{Anchor: ends[0]}
-	s := New(anchor, Config{Settings: &setup.Config{Log: setup.Silent}, Way: hopeless{}, Dialed: true})
+	s := New(anchor, Config{Settings: &config.Config{Log: config.Silent}, Way: hopeless{}, Dialed: true})
 	defer func() { require.NoError(t, s.Close()) }()
 	anchor.after = func() { _ = s.SetWriteDeadline(time.Now()) }
 	data := noise(1, scratchLen+1)

@@ -15,8 +15,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -26,7 +26,7 @@ import (
 type rig struct {
 	ends [2]*Stream
 
-	settings setup.Config
+	settings config.Config
 	config   func(n int) memlink.Config // of link n, from 0
 	binding  [2][]byte
 	pass     chan Meeting
@@ -40,12 +40,12 @@ type rig struct {
 // kinds are the sorts of link, by name.
 var kinds = map[string]struct {
 	link     memlink.Config
-	zeroCopy setup.ZeroCopy
+	zeroCopy config.ZeroCopy
 }{
 	"local":  {link: memlink.Config{RecvSize: 1 << 10, RingBytes: 4 << 10}},
 	"remote": {link: memlink.Config{RecvSize: 1 << 10, Remote: true}},
-	"read":   {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, setup.ZeroCopyRead},
-	"write":  {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, setup.ZeroCopyWrite},
+	"read":   {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyRead},
+	"write":  {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyWrite},
 }
 
 // newRig lets change alter the rig before its streams start.
@@ -53,7 +53,7 @@ func newRig(t *testing.T, kind string, change func(*rig)) *rig {
 	t.Helper()
 	k := kinds[kind]
 	r := &rig{
-		settings: setup.Config{Log: setup.Silent, Moves: setup.MoveAtOnce, ZeroCopy: k.zeroCopy, ZeroCopyThreshold: 2 << 10},
+		settings: config.Config{Log: config.Silent, Moves: config.MoveAtOnce, ZeroCopy: k.zeroCopy, ZeroCopyThreshold: 2 << 10},
 		config:   func(int) memlink.Config { return k.link },
 		pass:     make(chan Meeting),
 	}
@@ -101,11 +101,11 @@ type memWay struct {
 	remote bool
 }
 
-func (w memWay) Transport() setup.Transport {
+func (w memWay) Transport() config.Transport {
 	if w.remote {
-		return setup.RDMA
+		return config.RDMA
 	}
-	return setup.SHM
+	return config.SHM
 }
 
 func (w memWay) Meet(ctx context.Context) (Meeting, error) {
@@ -222,7 +222,7 @@ func (r *rig) until(t *testing.T, done func() bool) {
 }
 
 func (r *rig) isUp() bool {
-	return r.ends[0].Status().Sending != setup.TCP && r.ends[1].Status().Sending != setup.TCP
+	return r.ends[0].Status().Sending != config.TCP && r.ends[1].Status().Sending != config.TCP
 }
 
 func (r *rig) moveUp(t *testing.T) {

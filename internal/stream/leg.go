@@ -7,9 +7,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -44,7 +44,7 @@ var (
 type leg struct {
 	conn      *sdp.Conn
 	carrier   link.Carrier
-	transport setup.Transport
+	transport config.Transport
 	remote    bool
 	adapter   string
 	hear      func(hint [32]byte)

@@ -15,7 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -68,7 +68,7 @@ func withShortDeadline(set func(time.Time) error, rng *rand.Rand, call func() (i
 func TestEveryKindOfCallWhileMoving(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		seed, _ := testenv.Seed(t)
-		r := newRig(t, kind, func(r *rig) { r.settings.Moves = setup.MoveAtRandom })
+		r := newRig(t, kind, func(r *rig) { r.settings.Moves = config.MoveAtRandom })
 		r.moveUp(t)
 		var calls []func() error
 		for i := range r.ends {
@@ -162,7 +162,7 @@ func TestAcceptorThatHalfClosesFirstStillGetsALink(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EPIPE)
 	close(r.held)
 	together(t, func() error { return expectEOF(dialer) }, func() error {
-		for data := noise(1, 1000); acceptor.Status().Paths[setup.RDMA].Received == 0; time.Sleep(time.Millisecond) {
+		for data := noise(1, 1000); acceptor.Status().Paths[config.RDMA].Received == 0; time.Sleep(time.Millisecond) {
 			if _, err := dialer.Write(data); err != nil {
 				return err
 			}
@@ -176,26 +176,26 @@ func TestAcceptorThatHalfClosesFirstStillGetsALink(t *testing.T) {
 
 // A greeting that nobody has asked for would draw a reset from a dialer that has gone.
 func TestHalfCloseOfAQuietAcceptorSendsOnlyItsFIN(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	require.NoError(t, r.ends[1].CloseWrite())
 	together(t, func() error { return expectEOF(r.ends[0].anchor) })
 	require.ErrorIs(t, r.ends[1].Status().Why, errEndedUngreeted)
 }
 
 func TestDialerThatGoesOnAfterSuchAFINSaysWhyItStays(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	dialer := r.ends[0]
 	require.NoError(t, r.ends[1].CloseWrite())
 	together(t, func() error { return expectEOF(dialer) })
-	require.Equal(t, setup.RDMA, dialer.Chosen(), "the server may just have closed")
+	require.Equal(t, config.RDMA, dialer.Chosen(), "the server may just have closed")
 	_, err := dialer.Write([]byte{1})
 	require.NoError(t, err)
-	require.Equal(t, setup.TCP, dialer.Chosen())
+	require.Equal(t, config.TCP, dialer.Chosen())
 	require.ErrorIs(t, dialer.Status().Why, errEndedUngreeted)
 }
 
 func TestCloseWriteSucceedsThoughItsFINLeftInTheBackground(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	s, peer := r.ends[0], r.ends[1]
 	s.turn.Lock()
 	together(t, s.CloseWrite, func() error {

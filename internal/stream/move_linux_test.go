@@ -15,15 +15,15 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func TestShortConnectionMakesNoLink(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	for _, s := range r.ends {
 		s.mu.Lock()
 		s.pairing.born = time.Now().Add(time.Hour) // so that a pause of the test is no age
@@ -98,7 +98,7 @@ func TestLinkCutAtEveryStep(t *testing.T) {
 					if !cut() {
 						uncut.Add(1)
 					}
-					if r.ends[0].Status().Paths[setup.TCP].Sent > 1000 {
+					if r.ends[0].Status().Paths[config.TCP].Sent > 1000 {
 						resent.Add(1)
 					}
 				})
@@ -113,7 +113,7 @@ func TestMovesAtRandom(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		seed, _ := testenv.Seed(t)
 		r := newRig(t, kind, func(r *rig) {
-			r.settings.Moves = setup.MoveAtRandom
+			r.settings.Moves = config.MoveAtRandom
 			cfg := r.config(0)
 			cfg.Mischief = 0.05
 			r.config = func(n int) memlink.Config { cfg.Seed = seed + uint64(n); return cfg }
@@ -135,15 +135,15 @@ func TestStreamComesBackAfterAFailure(t *testing.T) {
 	r := newRig(t, "remote", nil)
 	r.moveUp(t)
 	r.link(0).Evict()
-	r.until(t, func() bool { return r.ends[0].Status().Sending == setup.TCP })
+	r.until(t, func() bool { return r.ends[0].Status().Sending == config.TCP })
 	st := r.ends[0].Status()
-	require.Equal(t, setup.TCP, st.Chosen)
+	require.Equal(t, config.TCP, st.Chosen)
 	require.ErrorIs(t, st.Why, syscall.ENETDOWN)
 	r.moveUp(t)
 	require.True(t, r.link(0).Closed(0) && r.link(0).Closed(1))
 
 	st = r.ends[0].Status()
-	require.Equal(t, setup.RDMA, st.Chosen)
+	require.Equal(t, config.RDMA, st.Chosen)
 	require.Len(t, st.Moves, 3)
 	require.Contains(t, st.Moves[1].Cause, "network is down")
 	converse(t, r, 1, 50_000)
@@ -152,10 +152,10 @@ func TestStreamComesBackAfterAFailure(t *testing.T) {
 func TestFlappingLinkIsLeftAloneForLonger(t *testing.T) {
 	var p pairing
 	for _, want := range []time.Duration{2, 4, 8, 16, 32, 64, 128, 256, 300, 300} {
-		p.linkFailed(steadyAge-1, setup.MoveWhenLively)
+		p.linkFailed(steadyAge-1, config.MoveWhenLively)
 		require.Equal(t, want*time.Second, p.hold)
 	}
-	p.linkFailed(steadyAge, setup.MoveWhenLively)
+	p.linkFailed(steadyAge, config.MoveWhenLively)
 	require.Equal(t, firstHold, p.hold)
 }
 
@@ -165,7 +165,7 @@ func TestOneWayStreamComesBack(t *testing.T) {
 	go func() { _, _ = io.Copy(io.Discard, struct{ io.Reader }{r.ends[1]}) }()
 	for n := range 2 {
 		testenv.Eventually(t, func() error {
-			if _, err := r.ends[0].Write(make([]byte, 100)); err != nil || r.link(n) != nil && r.ends[0].Status().Sending == setup.RDMA {
+			if _, err := r.ends[0].Write(make([]byte, 100)); err != nil || r.link(n) != nil && r.ends[0].Status().Sending == config.RDMA {
 				return err
 			}
 			return errors.New("the stream is on TCP")
@@ -176,22 +176,22 @@ func TestOneWayStreamComesBack(t *testing.T) {
 
 func TestLinkThroughARelayIsNotUsed(t *testing.T) {
 	r := newRig(t, "remote", func(r *rig) { r.binding = [2][]byte{[]byte("dialer to relay"), []byte("relay to acceptor")} })
-	r.until(t, func() bool { return r.ends[0].Chosen() == setup.TCP && r.ends[1].Chosen() == setup.TCP })
+	r.until(t, func() bool { return r.ends[0].Chosen() == config.TCP && r.ends[1].Chosen() == config.TCP })
 	converse(t, r, 1, 50_000)
 	for _, s := range r.ends {
-		require.Zero(t, s.Status().Paths[setup.RDMA])
+		require.Zero(t, s.Status().Paths[config.RDMA])
 	}
 }
 
 func TestPlainAcceptorLosesNoByteToTheGreeting(t *testing.T) {
 	for _, first := range []string{"x", greetingMagic[:5], greetingMagic, string(noise(1, 100))} {
 		c := connect(t)
-		r := &rig{settings: setup.Config{Log: setup.Silent}}
+		r := &rig{settings: config.Config{Log: config.Silent}}
 		s := New(c[0], Config{Settings: &r.settings, Way: memWay{r, 0, true}, Dialed: true, Greeted: true})
 		_, err := io.WriteString(c[1], first)
 		require.NoError(t, err)
 		together(t, func() error { return expect(s, []byte(first)) })
-		require.Equal(t, setup.TCP, s.Chosen())
+		require.Equal(t, config.TCP, s.Chosen())
 		require.NoError(t, s.Close())
 		require.NoError(t, expectEOF(c[1]))
 		c[1].Close()
@@ -323,7 +323,7 @@ type hopeless struct {
 	start chan struct{}
 }
 
-func (hopeless) Transport() setup.Transport { return setup.SHM }
+func (hopeless) Transport() config.Transport { return config.SHM }
 
 func (w hopeless) Meet(context.Context) (Meeting, error) {
 	<-w.start
@@ -331,12 +331,12 @@ func (w hopeless) Meet(context.Context) (Meeting, error) {
 }
 
 func TestOnlyAnObstacleChangesTheChosenPathOfAnEndingStream(t *testing.T) {
-	for failure, want := range map[error]setup.Transport{
-		ErrNever: setup.SHM,
-		&setup.Unavailable{Cause: "no descriptors", Err: ErrNever}: setup.TCP,
+	for failure, want := range map[error]config.Transport{
+		ErrNever: config.SHM,
+		&config.Unavailable{Cause: "no descriptors", Err: ErrNever}: config.TCP,
 	} {
 		ends, way := connect(t), hopeless{failure, make(chan struct{})}
-		s := New(ends[1], Config{Settings: &setup.Config{Log: setup.Silent, Moves: setup.MoveAtOnce}, Way: way})
+		s := New(ends[1], Config{Settings: &config.Config{Log: config.Silent, Moves: config.MoveAtOnce}, Way: way})
 		require.NoError(t, ends[0].Close())
 		require.NoError(t, expectEOF(s))
 		close(way.start)

@@ -6,14 +6,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 func TestOverloadPutsOffTheLinkButNotForEver(t *testing.T) {
 	overloaded = func() bool { return true }
 	t.Cleanup(func() { overloaded = host.Overloaded })
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = setup.MoveWhenLively })
+	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	for range maxDeferrals * livelyCalls / 2 {
 		for _, s := range r.ends {
 			s.mu.Lock()

@@ -7,16 +7,16 @@ import (
 	"net"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // A Way makes links to the other end of one anchor. One end waits under a name,
 // and the other knocks there.
 type Way interface {
-	Transport() setup.Transport
+	Transport() config.Transport
 
 	// Meet makes one attempt. Calls do not overlap. The context ends with the
 	// stream, and limits the attempt.
@@ -113,8 +113,8 @@ func (p *pairing) stop() {
 	}
 }
 
-func (p *pairing) linkFailed(age time.Duration, moves setup.Moves) {
-	if moves == setup.MoveAtRandom {
+func (p *pairing) linkFailed(age time.Duration, moves config.Moves) {
+	if moves == config.MoveAtRandom {
 		return
 	}
 	if age >= steadyAge {
@@ -143,7 +143,7 @@ func (s *Stream) noteTraffic(n int) {
 		p.born, p.calls, p.bytes, lively = now, 0, 0, false
 		p.deferrals++
 	}
-	if !lively && s.config.Settings.Moves == setup.MoveWhenLively || now.Before(p.notTill) {
+	if !lively && s.config.Settings.Moves == config.MoveWhenLively || now.Before(p.notTill) {
 		return
 	}
 	if s.checkWay(); !p.stopped {
@@ -187,7 +187,7 @@ func (s *Stream) attempt(ctx context.Context) {
 		return
 	case p.stopped:
 		return
-	case errors.Is(err, errLegInUse), errors.Is(err, errCutOff) && s.config.Settings.Moves == setup.MoveAtRandom:
+	case errors.Is(err, errLegInUse), errors.Is(err, errCutOff) && s.config.Settings.Moves == config.MoveAtRandom:
 		p.notTill = time.Now().Add(time.Millisecond)
 		return
 	case errors.Is(err, ErrNever):
@@ -209,7 +209,7 @@ func (s *Stream) attempt(ctx context.Context) {
 // peerLeft reports whether an attempt has failed only because the connection is
 // ending. Nothing stood in the link's way then, so the chosen path is unchanged.
 func (s *Stream) peerLeft(failure error) bool {
-	if _, obstacle := errors.AsType[*setup.Unavailable](failure); failure == nil || obstacle {
+	if _, obstacle := errors.AsType[*config.Unavailable](failure); failure == nil || obstacle {
 		return false
 	}
 	at, err := host.TCPOffsets(s.raw, s.config.Dialed)
@@ -333,7 +333,7 @@ func (s *Stream) sayReady(ctx context.Context, l *leg, hints [][32]byte) error {
 		// This link works without them.
 		_ = s.whenSent(ctx, l, func() bool { return l.carrier.SendNote(link.Note{Kind: noteHint, Data: hint}) })
 	}
-	if s.config.Settings.Moves == setup.MoveAtRandom {
+	if s.config.Settings.Moves == config.MoveAtRandom {
 		s.recallAtRandom(l)
 	}
 	return nil

@@ -13,9 +13,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/setup"
 )
 
 // Where the kernel cannot say who is at the other end of a link, the acceptor puts
@@ -90,7 +90,7 @@ const (
 	lastFINWait  = 2 * time.Second
 )
 
-var errEndedUngreeted = &setup.Unavailable{
+var errEndedUngreeted = &config.Unavailable{
 	Cause:  "the server half-closed before it had written a byte or the connection was in use",
 	Remedy: "half-close later",
 }
@@ -246,7 +246,7 @@ func (s *Stream) awaitSecret(ctx context.Context, l *leg) (key [secretLen]byte, 
 	return key, err
 }
 
-var errReadShutUngreeted = &setup.Unavailable{Cause: "the client called CloseRead before the server's first byte"}
+var errReadShutUngreeted = &config.Unavailable{Cause: "the client called CloseRead before the server's first byte"}
 
 // forgoGreeting comes before a CloseRead. Once both directions are shut down, a
 // greeting would draw a reset from our kernel, which would drop our unsent bytes.

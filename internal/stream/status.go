@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/meter"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // maxMoves is how many of its latest moves a stream remembers.
@@ -16,26 +16,26 @@ const maxMoves = 16
 // Status says where a stream is, and how it came there.
 type Status struct {
 	// Chosen is the path that the stream is on, or will move to.
-	Chosen setup.Transport
+	Chosen config.Transport
 
 	// Offered is the path that it would have if nothing stood in the way, and Why
 	// is what does. Why is nil if Chosen is Offered.
-	Offered setup.Transport
+	Offered config.Transport
 	Why     error
 
-	Sending, Receiving setup.Transport
+	Sending, Receiving config.Transport
 	Adapter            string // of the last RDMA link
 	Moves              []Move
-	Paths              [setup.Transports]PathBytes
+	Paths              [config.Transports]PathBytes
 
 	// Counters sum the stream's links, but their byte counts include the anchor's.
-	Counters meter.Counters
+	Counters status.Counters
 }
 
 // Move is a change of path.
 type Move struct {
 	Time  time.Time
-	To    setup.Transport
+	To    config.Transport
 	Cause string
 }
 
@@ -46,14 +46,14 @@ type PathBytes struct{ Sent, Received uint64 }
 type history struct {
 	sent, received atomic.Uint64 // on the anchor
 
-	sending, receiving setup.Transport
+	sending, receiving config.Transport
 	why                error
 	stayCounted        bool
 	adapter            string
 	moves              []Move
 
-	links int            // that have been given back
-	past  meter.Counters // their sum
+	links int             // that have been given back
+	past  status.Counters // their sum
 }
 
 func (h *history) retire(l *leg) {
@@ -64,25 +64,25 @@ func (h *history) retire(l *leg) {
 }
 
 // Offered is Status().Offered.
-func (s *Stream) Offered() setup.Transport { return s.config.Way.Transport() }
+func (s *Stream) Offered() config.Transport { return s.config.Way.Transport() }
 
 // Chosen is Status().Chosen.
-func (s *Stream) Chosen() setup.Transport {
+func (s *Stream) Chosen() config.Transport {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.chosen()
 }
 
-func (s *Stream) chosen() setup.Transport {
+func (s *Stream) chosen() config.Transport {
 	s.checkWay()
 	if s.history.why != nil {
-		return setup.TCP
+		return config.TCP
 	}
 	return s.config.Way.Transport()
 }
 
 // Counters is Status().Counters.
-func (s *Stream) Counters() meter.Counters {
+func (s *Stream) Counters() status.Counters {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.withAnchor(s.linkCounters())
@@ -91,7 +91,7 @@ func (s *Stream) Counters() meter.Counters {
 // AnchorBytes counts the program's bytes on the anchor, in both directions.
 func (s *Stream) AnchorBytes() uint64 { return s.history.sent.Load() + s.history.received.Load() }
 
-func (s *Stream) linkCounters() meter.Counters {
+func (s *Stream) linkCounters() status.Counters {
 	n := s.history.past
 	if s.leg != nil {
 		n.Add(s.leg.conn.Counters())
@@ -99,7 +99,7 @@ func (s *Stream) linkCounters() meter.Counters {
 	return n
 }
 
-func (s *Stream) withAnchor(n meter.Counters) meter.Counters {
+func (s *Stream) withAnchor(n status.Counters) status.Counters {
 	n.BytesSent += s.history.sent.Load()
 	n.BytesReceived += s.history.received.Load()
 	return n
@@ -116,7 +116,7 @@ func (s *Stream) Status() Status {
 		Moves: slices.Clone(h.moves), Counters: s.withAnchor(onLinks),
 	}
 	st.Paths[st.Offered] = PathBytes{onLinks.BytesSent, onLinks.BytesReceived}
-	st.Paths[setup.TCP] = PathBytes{st.Counters.BytesSent - onLinks.BytesSent, st.Counters.BytesReceived - onLinks.BytesReceived}
+	st.Paths[config.TCP] = PathBytes{st.Counters.BytesSent - onLinks.BytesSent, st.Counters.BytesReceived - onLinks.BytesReceived}
 	return st
 }
 
@@ -139,20 +139,20 @@ func (s *Stream) movedDown(l *leg, cause error) {
 	if l.cause = cause; s.closed.Load() && l.carrier.Acked() == l.conn.Counters().BytesSent {
 		return // the link has carried all that it had to
 	}
-	if h.sending = setup.TCP; l.remote {
-		h.receiving = setup.TCP
+	if h.sending = config.TCP; l.remote {
+		h.receiving = config.TCP
 	}
-	why := &setup.Unavailable{Cause: "the link failed", Err: cause}
+	why := &config.Unavailable{Cause: "the link failed", Err: cause}
 	for _, chosen := range [...]error{errPeerMovedDown, errPeerRecalled, errPeerPinned, errPinned, errSlowToClose, errForced} {
 		if errors.Is(cause, chosen) {
-			why = &setup.Unavailable{Cause: cause.Error()}
+			why = &config.Unavailable{Cause: cause.Error()}
 		}
 	}
 	if !s.closed.Load() && !errors.Is(cause, errForced) && !errors.Is(cause, errPeerRecalled) {
 		h.why = why
 	}
 	if l.used() {
-		s.record(setup.TCP, why.Error())
+		s.record(config.TCP, why.Error())
 	}
 }
 
@@ -165,16 +165,16 @@ func (s *Stream) receivingMovedDown() {
 	if l := s.leg; l != nil && l.peerMoved && !l.inDone {
 		return // the peer is on the next link already
 	}
-	if h.receiving = setup.TCP; len(h.moves) > 0 && h.moves[len(h.moves)-1].To != setup.TCP {
-		s.record(setup.TCP, errPeerMovedDown.Error())
+	if h.receiving = config.TCP; len(h.moves) > 0 && h.moves[len(h.moves)-1].To != config.TCP {
+		s.record(config.TCP, errPeerMovedDown.Error())
 	}
 }
 
 // stayed records why the stream has no link.
 func (s *Stream) stayed(why error) {
 	h := &s.history
-	if _, ok := errors.AsType[*setup.Unavailable](why); !ok {
-		why = &setup.Unavailable{Cause: "no link could be made", Err: why}
+	if _, ok := errors.AsType[*config.Unavailable](why); !ok {
+		why = &config.Unavailable{Cause: "no link could be made", Err: why}
 	}
 	s.countStay(why.Error())
 	if h.why == nil || errors.Is(h.why, s.config.Doubt) {
@@ -185,7 +185,7 @@ func (s *Stream) stayed(why error) {
 	}
 }
 
-func (s *Stream) record(to setup.Transport, cause string) {
+func (s *Stream) record(to config.Transport, cause string) {
 	h := &s.history
 	if len(h.moves) == maxMoves {
 		h.moves = slices.Delete(h.moves, 0, 1)
@@ -197,7 +197,7 @@ func (s *Stream) record(to setup.Transport, cause string) {
 
 // log does not wait for the program's logger.
 func (s *Stream) log(message string, args ...any) {
-	if log := s.config.Settings.Log; log != setup.Silent {
+	if log := s.config.Settings.Log; log != config.Silent {
 		go log.Debug(message, append([]any{"local", s.anchor.LocalAddr(), "remote", s.anchor.RemoteAddr()}, args...)...)
 	}
 }

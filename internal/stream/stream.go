@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // Anchor is the TCP connection under a stream. *net.TCPConn is one.
@@ -24,7 +24,7 @@ type Anchor interface {
 
 // Config describes one end of a stream.
 type Config struct {
-	Settings *setup.Config
+	Settings *config.Config
 	Way      Way
 
 	// Dialed says that this end made the connection.
@@ -82,12 +82,12 @@ type Stream struct {
 }
 
 // New starts a stream on a, and owns a from then on.
-func New(a Anchor, config Config) *Stream {
-	s := &Stream{anchor: a, config: config}
+func New(a Anchor, cfg Config) *Stream {
+	s := &Stream{anchor: a, config: cfg}
 	s.raw, _ = a.SyscallConn() // fails only for a nil connection
-	s.pairing.born, s.history.why = time.Now(), config.Doubt
+	s.pairing.born, s.history.why = time.Now(), cfg.Doubt
 	s.startSecret()
-	if config.Settings.Moves != setup.MoveWhenLively {
+	if cfg.Settings.Moves != config.MoveWhenLively {
 		s.noteTraffic(0)
 	}
 	return s

@@ -25,7 +25,7 @@ import (
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/cm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
@@ -365,7 +365,7 @@ func many(args []string) error {
 // squat serves an RDMA port whose TCP port is someone else's.
 func squat(args []string) error {
 	s := parse(args)
-	cfg := &setup.Config{Log: slog.New(slog.DiscardHandler)}
+	cfg := &config.Config{Log: slog.New(slog.DiscardHandler)}
 	if _, err := cm.ListenRDMA(netip.MustParseAddrPort(s.address), false, cfg, squatter{}); err != nil {
 		return err
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 func TestWaysToConnect(t *testing.T) {
@@ -48,9 +48,9 @@ func TestMeansThatMoveDown(t *testing.T) {
 func TestProgramIsListed(t *testing.T) {
 	p := trial{program: []string{probe(t)}, way: "Listen", means: "Copy"}.connect(t)
 	p.awaitSHM(t)
-	listed, err := inspect.List(t.Context())
+	listed, err := status.List(t.Context())
 	require.NoError(t, err)
-	i := slices.IndexFunc(listed, func(l inspect.Process) bool { return l.PID == p.probe.Process.Pid })
+	i := slices.IndexFunc(listed, func(l status.Process) bool { return l.PID == p.probe.Process.Pid })
 	require.GreaterOrEqual(t, i, 0)
 	require.Len(t, listed[i].Listeners, 1)
 	assert.Equal(t, p.RemoteAddr().String(), listed[i].Listeners[0].Addr)

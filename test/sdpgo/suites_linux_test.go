@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -166,7 +166,7 @@ const totalsVariable = "SDPNET_TEST_TOTALS"
 
 // watch runs a command in a new network namespace, and writes to file how many
 // bytes the processes there had moved over shared memory when last it looked.
-func watch(file string, args []string) (status int) {
+func watch(file string, args []string) (code int) {
 	if out, err := exec.Command("ip", "link", "set", "lo", "up").CombinedOutput(); err != nil {
 		log.Fatalf("ip: %v: %s", err, out)
 	}
@@ -181,7 +181,7 @@ func watch(file string, args []string) (status int) {
 	}()
 	moved := map[int]uint64{}
 	for ; ctx.Err() == nil; time.Sleep(250 * time.Millisecond) {
-		processes, _ := inspect.List(ctx) // a miss only lowers the count
+		processes, _ := status.List(ctx) // a miss only lowers the count
 		for _, p := range processes {
 			moved[p.PID] = p.Bytes.SHM
 		}

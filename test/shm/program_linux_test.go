@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/internal/meter"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
@@ -90,7 +90,7 @@ func crampedServer([]string) error {
 	if err := unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: limit, Max: limit}); err != nil {
 		return err
 	}
-	if left := meter.Budget(); left > 1<<30/8 {
+	if left := config.Budget(); left > 1<<30/8 {
 		return fmt.Errorf("the budget is %d bytes", left)
 	}
 	l, err := sdpnet.Listen("shm", "127.0.0.1:0")
@@ -141,7 +141,7 @@ func sayBudget([]string) error {
 	if _, err := sdpnet.Listen("shm", "127.0.0.1:0"); err != nil {
 		testenv.Say(errors.Unwrap(err))
 	} else {
-		testenv.Say(meter.Budget() >> 20)
+		testenv.Say(config.Budget() >> 20)
 	}
 	_, err := io.Copy(io.Discard, os.Stdin)
 	return err

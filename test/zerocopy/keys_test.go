@@ -16,10 +16,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
-	"github.com/sdpnet/sdpnet/internal/rdma"
-	"github.com/sdpnet/sdpnet/internal/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/setup"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -48,8 +48,8 @@ type rogue struct {
 
 func (*rogue) Notify() {}
 
-func newRogue(t *testing.T, mode setup.ZeroCopy) *rogue {
-	cfg := &setup.Config{ZeroCopy: mode}
+func newRogue(t *testing.T, mode config.ZeroCopy) *rogue {
+	cfg := &config.Config{ZeroCopy: mode}
 	host := netip.MustParseAddr(testenv.Host(t, "rdma"))
 	requests := make(chan *rdmacm.Request, 1)
 	listener, err := rdmacm.Listen(netip.AddrPortFrom(host, 0), rdmacm.ListenOptions{Config: cfg, Handle: func(r *rdmacm.Request) { requests <- r }})
@@ -211,7 +211,7 @@ func TestRDMAKeyOpensOnlyItsTransfer(t *testing.T) {
 				t.Run(kind+" "+name, func(t *testing.T) {
 					// The victim's disconnect may overtake the device's own report.
 					for range 50 {
-						r := newRogue(t, setup.ZeroCopyRead)
+						r := newRogue(t, config.ZeroCopyRead)
 						g, mine := open(r), make([]byte, grantSize)
 						require.NoError(t, r.touch(g.use, g.span, mine), "the key opens what was offered")
 						misuse(r, &g, windows)
@@ -242,7 +242,7 @@ func TestRDMACancelRevokesTheKey(t *testing.T) {
 	withAndWithoutWindows(t, func(t *testing.T, _ bool) {
 		for name, answers := range map[string]bool{"answered": true, "ignored": false} {
 			t.Run(name, func(t *testing.T) {
-				r := newRogue(t, setup.ZeroCopyRead)
+				r := newRogue(t, config.ZeroCopyRead)
 				g := r.offered()
 				require.NoError(t, r.victim.SetWriteDeadline(time.Now()))
 				r.expect(srcAvailCancel)
@@ -266,7 +266,7 @@ func TestRDMACancelRevokesTheKey(t *testing.T) {
 }
 
 func TestRDMARevokingTheWrongKeyIsAViolation(t *testing.T) {
-	r := newRogue(t, setup.ZeroCopyRead)
+	r := newRogue(t, config.ZeroCopyRead)
 	g := r.offered()
 	r.send(rdmaRdCompl, g.span.Key, 0, 0, 0, 1)
 	require.ErrorIs(t, g.call.Wait(t), syscall.EPROTO)
@@ -274,7 +274,7 @@ func TestRDMARevokingTheWrongKeyIsAViolation(t *testing.T) {
 
 // The victim's own read fails, and must not pass for data or for the end.
 func TestRDMAOfferWithABadKey(t *testing.T) {
-	r := newRogue(t, setup.ZeroCopyRead)
+	r := newRogue(t, config.ZeroCopyRead)
 	b := newBuffer(t, grantSize)
 	reading := testnet.Go(func() error {
 		for total := 0; total <= maxOffers; {
@@ -292,7 +292,7 @@ func TestRDMAOfferWithABadKey(t *testing.T) {
 
 // The victim's own write fails.
 func TestRDMASinkAvailWithABadKey(t *testing.T) {
-	r := newRogue(t, setup.ZeroCopyWrite)
+	r := newRogue(t, config.ZeroCopyWrite)
 	b := newBuffer(t, 2*grantSize)
 	writing := testnet.Go(func() error {
 		_, err := r.victim.Write(b)

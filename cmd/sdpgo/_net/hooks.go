@@ -14,7 +14,7 @@ import (
 
 	plain "net" // which becomes the library's copy
 
-	"github.com/sdpnet/sdpnet/internal/hook"
+	"github.com/sdpnet/sdpnet/internal/sdpgo"
 )
 
 // sdpgoState is what the library has to do with a netFD. It does not change once
@@ -25,9 +25,9 @@ type sdpgoState struct {
 	// still closes what the program forgets.
 	socket *poll.FD
 
-	listener hook.Listener
-	stream   hook.Stream
-	conn     hook.Conn // also without a stream, when it knows why
+	listener sdpgo.Listener
+	stream   sdpgo.Stream
+	conn     sdpgo.Conn // also without a stream, when it knows why
 }
 
 // sdpgoLend moves the socket into a connection of the library's package net. It
@@ -52,7 +52,7 @@ func (fd *netFD) sdpgoLend(use func(*plain.TCPConn, *sdpgoState) error) error {
 	return err
 }
 
-func (fd *netFD) sdpgoListen(settings hook.Settings) error {
+func (fd *netFD) sdpgoListen(settings sdpgo.Settings) error {
 	return fd.sdpgoLend(func(c *plain.TCPConn, state *sdpgoState) (err error) {
 		state.listener, err = settings.Listen(c)
 		return err
@@ -63,13 +63,13 @@ func socket(ctx context.Context, network string, family, sotype, proto int, ipv6
 	control func(context.Context, string, string, syscall.RawConn) error) (fd *netFD, err error) {
 	_, listens := laddr.(*TCPAddr)
 	_, dials := raddr.(*TCPAddr)
-	var settings hook.Settings
+	var settings sdpgo.Settings
 	if listens || dials {
-		if settings, err = hook.SettingsFor(ctx); err != nil {
+		if settings, err = sdpgo.SettingsFor(ctx); err != nil {
 			return nil, err
 		}
 	}
-	var dial hook.Dial
+	var dial sdpgo.Dial
 	if own := control; settings != nil && dials {
 		control = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
 			if own != nil {
@@ -109,7 +109,7 @@ func fileListener(f *os.File) (Listener, error) {
 	if !ok {
 		return l, err
 	}
-	settings, err := hook.SettingsFor(context.Background())
+	settings, err := sdpgo.SettingsFor(context.Background())
 	if settings != nil {
 		err = tcp.fd.sdpgoListen(settings)
 	}
@@ -179,7 +179,7 @@ func (c *rawConn) PollFD() *poll.FD {
 	return c.plain_PollFD()
 }
 
-// The next two are for a program that imports the library: see package hooked.
+// The next two are for a program that imports the library: see package bridge.
 
 func (c *rawConn) SdpgoConn() any {
 	if c.fd.sdpgo == nil {
@@ -198,8 +198,8 @@ func (c *rawConn) SdpgoRelease() {
 // the socket.
 type sdpgoSocket struct {
 	*poll.FD
-	stream   hook.Stream
-	listener hook.Listener
+	stream   sdpgo.Stream
+	listener sdpgo.Listener
 }
 
 func (fd *netFD) sdpgoSocket() sdpgoSocket {

@@ -9,7 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/sdpnet/sdpnet/internal/inspect"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // check has sdpgo's build of p do its work, and sees that the bytes took the
@@ -58,9 +58,9 @@ func meet(point string) error {
 
 // traffic returns the bytes that each process has sent and received on each path,
 // over its connections to other programs of ours.
-func (s *site) traffic() ([]inspect.PathBytes, error) {
-	listed, err := inspect.List(context.Background())
-	traffic := make([]inspect.PathBytes, len(s.processes))
+func (s *site) traffic() ([]status.PathBytes, error) {
+	listed, err := status.List(context.Background())
+	traffic := make([]status.PathBytes, len(s.processes))
 	for i, p := range s.processes {
 		for _, report := range listed {
 			if report.PID == p.Process.Pid {

@@ -1,0 +1,82 @@
+package rdma_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
+	"github.com/sdpnet/sdpnet/internal/verbs"
+)
+
+func TestRDMAUsesTheInlineSizeThatWasGranted(t *testing.T) {
+	for _, granted := range []int{0, 32} {
+		t.Run(fmt.Sprint(granted), func(t *testing.T) {
+			begin(t, func(t *testing.T) { rdma.GrantInline(t, granted) })
+			c := echoing(t)
+			for _, n := range []int{1, 16, 17, 200} {
+				roundTrip(t, c, n)
+			}
+		})
+	}
+}
+
+func TestRDMAAnnouncesOnlyWhatItHasTried(t *testing.T) {
+	for name, c := range map[string]struct {
+		habit   func(*testing.T)
+		revokes bool
+	}{
+		"all works":          {func(*testing.T) {}, true},
+		"no windows":         {rdma.RefuseWindows, false},
+		"no send-invalidate": {rdma.RefuseSendInvalidate, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv("SDPNET_ZEROCOPY", "read")
+			begin(t, needSoftRoCE, c.habit)
+			bare, _ := barePair(t, config.Config{ZeroCopy: config.ZeroCopyRead}, own)
+			assert.Equal(t, c.revokes, bare.Abilities().Revoke)
+
+			const size = 256 << 10
+			w, r := testnet.Pair(t, "rdma")
+			var out, in testnet.Stream
+			until(t, "a write that is not copied", func() bool {
+				reading := testnet.Go(func() error { return in.Receive(r, size, size) })
+				require.NoError(t, out.Send(w, size, size))
+				require.NoError(t, reading.Wait(t))
+				return sdpnet.InfoOf(w).Counters.BytesNotCopied > 0
+			})
+		})
+	}
+}
+
+func TestRDMACountsTheQueuesOfCards(t *testing.T) {
+	begin(t, needSoftRoCE)
+	pinned := map[bool]int64{}
+	for _, software := range []bool{true, false} {
+		t.Run(fmt.Sprint(software), func(t *testing.T) {
+			begin(t, needSoftRoCE, pretend(func(a *verbs.DeviceAttr) { a.Software, a.Vectors = software, 1 }))
+			barePair(t, own, own)
+			pinned[software] = sdpnet.ReadStats().PinnedBytes
+		})
+	}
+	const slots, completions = 64 * 512, 512 * 64
+	assert.GreaterOrEqual(t, pinned[false]-pinned[true], int64(2*slots+completions))
+}
+
+func TestRDMAKeepsOffIWARPWhenAsked(t *testing.T) {
+	begin(t, pretend(func(a *verbs.DeviceAttr) { a.IWARP = true }))
+	_, err := rdmacm.Ask(t.Context(), anyPort(t), anyPort(t), nil)
+	assert.ErrorContains(t, err, "iWARP")
+	for _, cfg := range []config.Config{{NoIWARP: true}, {Fallback: true}} {
+		_, err = rdmacm.Bind(anyPort(t), &cfg)
+		assert.ErrorContains(t, err, "iWARP")
+		_, err = rdmacm.Listen(anyPort(t), rdmacm.ListenOptions{Config: &cfg})
+		assert.ErrorContains(t, err, "iWARP")
+	}
+}

@@ -1,0 +1,110 @@
+package sdpgo
+
+import (
+	"errors"
+	"io"
+	"net"
+	"runtime"
+	"syscall"
+
+	_ "github.com/sdpnet/sdpnet" // which gives package status its totals
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
+	"github.com/sdpnet/sdpnet/internal/status"
+	"github.com/sdpnet/sdpnet/internal/stream"
+)
+
+type conn struct {
+	stream *listedStream // nil for a plain connection
+	misses *config.Misses
+}
+
+var _ bridge.Conn = conn{}
+
+func newConn(c *net.TCPConn, s *stream.Stream, misses *config.Misses) conn {
+	if s == nil {
+		status.NotePlain(misses.Causes())
+		return conn{misses: misses}
+	}
+	listed := &listedStream{s, status.ConnRecord{
+		Source: s, Transport: s.Offered(), Anchored: true, Local: c.LocalAddr(), Remote: c.RemoteAddr(),
+	}}
+	listed.record.Add()
+	return conn{listed, misses}
+}
+
+func (c conn) Stream() Stream {
+	if c.stream == nil {
+		return nil
+	}
+	return c.stream
+}
+
+func (c conn) HasStream() bool { return c.stream != nil }
+
+func (c conn) Chosen() uint8 {
+	if c.stream == nil {
+		return uint8(config.TCP)
+	}
+	return uint8(c.stream.Chosen())
+}
+
+func (c conn) Report() bridge.Report {
+	if c.stream == nil {
+		return bridge.NewReport(nil, *c.misses)
+	}
+	status, misses := c.stream.Status(), *c.misses
+	misses[status.Offered], status.Why = status.Why, nil
+	return bridge.NewReport(status, misses)
+}
+
+// listedStream is a stream that sdpcat ls shows.
+type listedStream struct {
+	*stream.Stream
+	record status.ConnRecord
+}
+
+func (s *listedStream) Close() error {
+	err := s.Stream.Close()
+	if !errors.Is(err, net.ErrClosed) {
+		s.record.Remove()
+	}
+	return err
+}
+
+func (s *listedStream) Writev(buffers *[][]byte) (int64, error) {
+	n, err := s.WriteBuffers(*buffers)
+	stream.Consume(buffers, n)
+	return int64(n), err
+}
+
+func (s *listedStream) FillFrom(r io.Reader) (int64, bool, error) {
+	return stream.FillFrom(s.Stream, r)
+}
+
+func (s *listedStream) SetOption(level, name, value int, set func() error) error {
+	return s.Tune(func(t *stream.Tuning) error {
+		switch [2]int{level, name} {
+		case [2]int{syscall.IPPROTO_TCP, syscall.TCP_NODELAY}:
+			t.Delay = value == 0
+		case [2]int{syscall.SOL_SOCKET, syscall.SO_RCVBUF}:
+			t.ReadBuffer = max(value, 1)
+		}
+		return set()
+	})
+}
+
+// RawControl refuses one caller. To copy from a *net.TCPConn, the first release of
+// this library reads inside Control, where the stream's bytes are not. It copies in
+// the ordinary way if this function of its own cannot see the descriptor.
+func (s *listedStream) RawControl(f func(fd uintptr)) error {
+	var callers [3]uintptr
+	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers[:])])
+	for more := true; more; {
+		var frame runtime.Frame
+		if frame, more = frames.Next(); frame.Function == "github.com/sdpnet/sdpnet.rawStream" {
+			return errors.ErrUnsupported
+		}
+	}
+	return s.Stream.RawControl(f)
+}

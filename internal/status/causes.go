@@ -1,0 +1,73 @@
+package status
+
+import (
+	"os"
+	"sync"
+	"sync/atomic"
+)
+
+// The events in the lives of this process's connections.
+var (
+	StayedOnTCP, MovedDown Tally
+	MovedUp                atomic.Uint64
+)
+
+const (
+	// maxCauses bounds a Tally, since a cause may name an address or a user.
+	maxCauses   = 64
+	otherCauses = "other causes"
+)
+
+// A Cause is one reason, or one for shared memory and one for RDMA.
+type Cause [2]string
+
+func (c Cause) String() string {
+	if c[1] == "" || c[0] == c[1] {
+		return c[0]
+	}
+	return "shm: " + c[0] + "; rdma: " + c[1]
+}
+
+// A Tally counts events by cause. Its lock is taken under any other.
+type Tally struct {
+	mu     sync.Mutex
+	counts map[Cause]uint64
+}
+
+// Add counts one event.
+func (t *Tally) Add(c Cause) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.counts == nil {
+		t.counts = map[Cause]uint64{}
+	}
+	if len(t.counts) >= maxCauses && t.counts[c] == 0 {
+		c = Cause{otherCauses}
+	}
+	t.counts[c]++
+}
+
+// Counts returns a copy of the counts.
+func (t *Tally) Counts() map[string]uint64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	counts := make(map[string]uint64, len(t.counts))
+	for c, n := range t.counts {
+		counts[c.String()] += n
+	}
+	return counts
+}
+
+// NotePlain counts a connection that is package net's own. Nothing tells us when
+// that closes, so it keeps the server running only if the user asks, and then for good.
+func NotePlain(c Cause) {
+	StayedOnTCP.Add(c)
+	stayIfAsked()
+}
+
+var stayIfAsked = sync.OnceFunc(func() {
+	if os.Getenv("SDPNET_STATS") == "1" {
+		registry.listed.Add(1)
+		settleSoon()
+	}
+})

@@ -1,0 +1,165 @@
+package status
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
+)
+
+type fixedCounters Counters
+
+func (c fixedCounters) Counters() Counters { return Counters(c) }
+func (fixedCounters) Unread() int          { return 0 }
+
+func addConn(sent uint64) *ConnRecord {
+	r := &ConnRecord{
+		Transport: config.SHM,
+		Source:    fixedCounters{BytesSent: sent, MemoryHeld: 1},
+		Local:     netip.MustParseAddrPort("127.0.0.1:1"), Remote: netip.MustParseAddrPort("127.0.0.1:2"),
+	}
+	r.Add()
+	return r
+}
+
+func TestTotalsKeepClosedConnectionsButNotTheirMemory(t *testing.T) {
+	before := Sum()
+	records := []*ConnRecord{addConn(1), addConn(10), addConn(100)}
+	for closed, i := range []int{1, 2, 0} { // the middle, the head, the last
+		records[i].Remove()
+		now := Sum()
+		require.Equal(t, 2-closed, int(now.Open[config.SHM]))
+		require.EqualValues(t, 2-closed, now.Counters.MemoryHeld)
+		require.Equal(t, before.Opened[config.SHM]+3, now.Opened[config.SHM])
+		require.Equal(t, before.Counters.BytesSent+111, now.Counters.BytesSent)
+	}
+}
+
+type stuckSource struct{ entered, release chan struct{} }
+
+func (stuckSource) Unread() int { return 0 }
+
+func (s stuckSource) Counters() Counters {
+	select {
+	case s.entered <- struct{}{}:
+		<-s.release
+	case <-s.release:
+	}
+	return Counters{}
+}
+
+func TestOpensAndClosesGoOnDuringASum(t *testing.T) {
+	source := stuckSource{make(chan struct{}), make(chan struct{})}
+	stuck := &ConnRecord{Source: source, Transport: config.SHM}
+	stuck.Add()
+	summed := make(chan Totals)
+	go func() { summed <- Sum() }()
+	<-source.entered
+	before := walk(func(*ConnRecord) {})
+	var records []*ConnRecord
+	for range 1000 { // some in every shard
+		records = append(records, addConn(1))
+	}
+	for _, r := range records {
+		r.Remove()
+	}
+	close(source.release)
+	require.EqualValues(t, 1, (<-summed).Open[config.SHM])
+	stuck.Remove()
+	require.Equal(t, before.Counters.BytesSent+1000, Sum().Counters.BytesSent)
+	require.Zero(t, Sum().Open[config.SHM])
+}
+
+func TestTallyIsBounded(t *testing.T) {
+	var tally Tally
+	for i := range 1000 {
+		tally.Add(Cause{fmt.Sprint(i % 100), "none"})
+	}
+	counts := tally.Counts()
+	require.Len(t, counts, maxCauses+1)
+	require.EqualValues(t, 10, counts["shm: 0; rdma: none"])
+	require.EqualValues(t, 10*(100-maxCauses), counts[otherCauses])
+}
+
+func dial(name string) (*net.UnixConn, error) {
+	return net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
+}
+
+func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
+	r := addConn(7)
+	registry.mu.Lock()
+	settle()
+	name := registry.server.l.Addr().String()
+	registry.mu.Unlock()
+	names, err := serverNames()
+	require.NoError(t, err)
+	require.Contains(t, names, name)
+
+	c, err := dial(name)
+	require.NoError(t, err)
+	defer c.Close()
+	p, err := query(t.Context(), c)
+	require.NoError(t, err)
+	require.Equal(t, os.Getpid(), p.PID)
+	require.Equal(t, []Conn{{
+		Transport: "shm", Sending: "shm", Receiving: "shm", Local: "127.0.0.1:1", Remote: "127.0.0.1:2",
+		Unread: new(0), Counters: r.Source.Counters(),
+	}}, p.Conns)
+
+	r.Remove()
+	require.Eventually(t, func() bool {
+		c, err := dial(name)
+		if err == nil {
+			c.Close()
+		}
+		return err != nil
+	}, time.Minute, 50*time.Millisecond)
+}
+
+func TestOldAndSilentServers(t *testing.T) {
+	ask := func(report string) Process {
+		l, err := net.Listen("unix", fmt.Sprint("@sdpnet-test/", os.Getpid()))
+		require.NoError(t, err)
+		defer l.Close()
+		c, err := dial(l.Addr().String())
+		require.NoError(t, err)
+		defer c.Close()
+		server, err := l.Accept()
+		require.NoError(t, err)
+		defer server.Close()
+		_, err = server.Write([]byte(report))
+		require.NoError(t, err)
+		p, err := query(t.Context(), c)
+		require.NoError(t, err)
+		return p
+	}
+	p := ask(`{"pid":1,"uid":9,"command":"old","listeners":[],"conns":[{"transport":"rdma","local":"a","remote":"b"}]}`)
+	require.Equal(t, Identity{PID: os.Getpid(), UID: os.Geteuid(), Command: "old"}, p.Identity)
+	require.Equal(t, []Conn{{Transport: "rdma", Sending: "rdma", Receiving: "rdma", Local: "a", Remote: "b"}}, p.Conns)
+	require.Equal(t, Silent, ask("").State)
+}
+
+func TestServerThatOneReadingSkipsIsFound(t *testing.T) {
+	const row = "0000000000000000: 00000002 00000000 00010000 0001 01 4242 "
+	rows := []string{row + namePrefix + "a\n", row + namePrefix + "b\n", row + "@other\n"}
+	readings := 0
+	names, err := namesIn(func() ([]byte, error) {
+		readings++
+		return []byte(rows[readings%2] + rows[2]), nil
+	})
+	require.NoError(t, err)
+	require.Equal(t, []string{namePrefix + "a", namePrefix + "b"}, names)
+}
+
+func TestOnlyRootAndOurUserMayRead(t *testing.T) {
+	require.True(t, host.IsOwnerOrRoot(0))
+	require.True(t, host.IsOwnerOrRoot(uint32(os.Geteuid())))
+	require.False(t, host.IsOwnerOrRoot(uint32(os.Geteuid()+1)))
+}
