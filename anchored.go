@@ -23,7 +23,7 @@ var _ syscall.Conn = (*anchoredConn)(nil)
 func newAnchoredConn(tcp *net.TCPConn, s *stream.Stream, network string, shmMiss error) *anchoredConn {
 	c := &anchoredConn{stream: s, tcp: tcp}
 	c.network, c.local, c.remote, c.shmMiss = network, tcp.LocalAddr(), tcp.RemoteAddr(), shmMiss
-	c.open(s, s.Offered())
+	c.open(s, s, s.Offered())
 	return c
 }
 

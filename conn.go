@@ -42,7 +42,6 @@ var (
 type carrier interface {
 	io.ReadWriteCloser
 	stream.Lender
-	status.ConnSource
 	WriteBuffers(bufs [][]byte) (int, error)
 	CloseRead() error
 	CloseWrite() error
@@ -66,18 +65,23 @@ type handle struct {
 }
 
 // open starts h, which is a field of a connection and has its addresses.
-func (h *handle) open(c carrier, t config.Transport) {
+func (h *handle) open(c carrier, source status.Source, t config.Transport) {
 	h.carrier = c
-	_, anchored := c.(*stream.Stream)
-	h.record = &status.ConnRecord{Source: c, Transport: t, Anchored: anchored, Local: h.local, Remote: h.remote}
+	h.record = &status.ConnRecord{Source: source, Transport: t, Local: h.local, Remote: h.remote}
 	h.record.Add()
-	h.cleanup = runtime.AddCleanup(h, closeForgotten, h.record)
+	h.cleanup = runtime.AddCleanup(h, forgotten.close, forgotten{c, h.record})
 }
 
-func closeForgotten(r *status.ConnRecord) {
+// forgotten is what is left of a handle that the program has dropped without Close.
+type forgotten struct {
+	carrier carrier
+	record  *status.ConnRecord
+}
+
+func (f forgotten) close() {
 	go func() { // Close may wait, and cleanups must not
-		if r.Source.(carrier).Close() == nil {
-			r.Remove()
+		if f.carrier.Close() == nil {
+			f.record.Remove()
 		}
 	}()
 }
@@ -171,11 +175,11 @@ func newUnixConn(made cm.Conn, local, remote net.Addr) *conn {
 func (c *conn) start(made cm.Conn) *conn {
 	c.stream = made.Stream
 	c.keepAliveIdle.Store(int64(defaultKeepAlive))
+	t := config.SHM
 	if made.RDMA {
-		c.open(made.Stream, config.RDMA)
-	} else {
-		c.open(made.Stream, config.SHM)
+		t = config.RDMA
 	}
+	c.open(made.Stream, status.Direct{Transport: t, Conn: made.Stream}, t)
 	return c
 }
 

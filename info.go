@@ -10,7 +10,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 	"github.com/sdpnet/sdpnet/internal/status"
-	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
 // Info says which path a connection took, why, and what it has carried.
@@ -82,19 +81,15 @@ func InfoOf(c net.Conn) Info {
 	case *anchoredConn:
 		return infoFrom(c.stream.Status(), c.shmMiss)
 	case *conn:
-		t := c.record.Transport
-		st := stream.Status{Chosen: t, Offered: t, Sending: t, Receiving: t, Counters: c.stream.Counters()}
-		st.Paths[t] = stream.PathBytes{Sent: st.Counters.BytesSent, Received: st.Counters.BytesReceived}
-		return infoFrom(st, c.shmMiss)
+		return infoFrom(c.record.Source.Status(), c.shmMiss)
 	case *net.TCPConn:
 		known := bridge.ConnOf(c)
 		if known == nil {
 			m = recall(c)
 			break
 		}
-		var st stream.Status
-		if m = bridge.ReadReport(known.Report(), &st); known.HasStream() {
-			st.Why = m[st.Offered]
+		var st status.Stream
+		if st, m = bridge.ReadReport(known.Report()); known.HasStream() {
 			return infoFrom(st, m[SHM])
 		}
 	case *net.UnixConn:
@@ -103,13 +98,13 @@ func InfoOf(c net.Conn) Info {
 	return Info{Transport: t, Sending: t, Receiving: t, PassedOver: listMisses(&m, config.FastTransports)}
 }
 
-func infoFrom(st stream.Status, shmMiss error) Info {
+func infoFrom(st status.Stream, shmMiss error) Info {
 	m := config.Misses{SHM: shmMiss}
 	m[st.Offered] = st.Why
 	info := Info{
 		Transport: Transport(st.Chosen), Sending: Transport(st.Sending), Receiving: Transport(st.Receiving),
 		Adapter:    st.Adapter,
-		Paths:      Paths{PathBytes(st.Paths[TCP]), PathBytes(st.Paths[SHM]), PathBytes(st.Paths[RDMA])},
+		Paths:      pathsFrom(st.Paths),
 		PassedOver: listMisses(&m, config.FastTransports),
 		Counters:   Counters(st.Counters),
 	}
@@ -117,6 +112,10 @@ func infoFrom(st stream.Status, shmMiss error) Info {
 		info.Moves = append(info.Moves, Move{move.Time, Transport(move.To), move.Cause})
 	}
 	return info
+}
+
+func pathsFrom(p status.Paths) Paths {
+	return Paths{PathBytes(p[TCP]), PathBytes(p[SHM]), PathBytes(p[RDMA])}
 }
 
 // reasons maps a weak pointer to a kernel connection to its *config.Misses. A fallback

@@ -14,6 +14,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // Dial connects to the address on the named network, as net.Dial does. The stream
@@ -195,7 +196,7 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 
 func fellBack(c net.Conn, err error, m config.Misses) (net.Conn, error) {
 	if err == nil {
-		fallbacks.Add(1)
+		status.Fallbacks.Add(1)
 		remember(c, &m)
 	}
 	return c, err

@@ -3,23 +3,27 @@ package sdpnet
 import (
 	"cmp"
 	"encoding/json"
-	"sync/atomic"
 
 	"github.com/sdpnet/sdpnet/internal/status"
-	"github.com/sdpnet/sdpnet/physreg"
 )
 
 // Stats are the totals of this process. The JSON form suits expvar.
 type Stats struct {
-	// A connection counts for the fast transport that it was given when it was
-	// made, wherever its stream is now.
-	Listeners int `json:"listeners"`  // open now
-	SHMConns  int `json:"shm_conns"`  // open now
-	RDMAConns int `json:"rdma_conns"` // open now
+	Listeners int `json:"listeners"` // open now
 
+	// Conns counts the open connections that are not package net's own. SHMConns and
+	// RDMAConns count those of them that have a direction on that path now.
+	Conns     int `json:"conns"`
+	SHMConns  int `json:"shm_conns"`
+	RDMAConns int `json:"rdma_conns"`
+
+	// Opened counts the closed ones too. SHMOpened and RDMAOpened count those that
+	// have used that path, which a short connection on "tcp" never does.
+	Opened     uint64 `json:"opened"`
 	SHMOpened  uint64 `json:"shm_opened"`
 	RDMAOpened uint64 `json:"rdma_opened"`
-	Fallbacks  uint64 `json:"fallbacks"` // dials that ended on a kernel socket
+
+	Fallbacks uint64 `json:"fallbacks"` // dials that ended on a kernel socket
 
 	// StayedOnTCP counts a dialed or accepted connection once, as soon as it is known
 	// to stay: when it is made, when its first attempt at a link fails, or when it
@@ -30,7 +34,9 @@ type Stats struct {
 	MovedUp   uint64      `json:"moved_up"`
 	MovedDown CauseCounts `json:"moved_down"`
 
-	// Counters sums the connections that are not package net's own, closed ones included.
+	// Paths and Counters sum the connections that Opened counts. Paths has their
+	// bytes by the path that they took, and Counters has them all together.
+	Paths    Paths    `json:"paths"`
 	Counters Counters `json:"counters"`
 
 	BufferedBytes int64  `json:"buffered_bytes"` // unread data on the heap, now
@@ -84,24 +90,15 @@ func (c *CauseCounts) UnmarshalJSON(text []byte) error {
 	return err
 }
 
-var fallbacks atomic.Uint64
-
-func init() { status.ReadStats = func() any { return ReadStats() } }
-
 // ReadStats returns the totals. It visits every open connection, but holds up no
 // open or close, and the data path pays nothing for it.
 func ReadStats() Stats {
-	t := status.Sum()
-	pinned, registrations := physreg.Totals()
+	s := status.ReadStats()
 	return Stats{
-		Listeners: t.Listeners, SHMConns: int(t.Open[SHM]), RDMAConns: int(t.Open[RDMA]),
-		SHMOpened: t.Opened[SHM], RDMAOpened: t.Opened[RDMA], Fallbacks: fallbacks.Load(),
-		StayedOnTCP:   newCauseCounts(status.StayedOnTCP.Counts()),
-		MovedUp:       status.MovedUp.Load(),
-		MovedDown:     newCauseCounts(status.MovedDown.Counts()),
-		Counters:      Counters(t.Counters),
-		BufferedBytes: status.Buffered.Load(),
-		PinnedBytes:   pinned,
-		Registrations: registrations,
+		Listeners: s.Listeners, Conns: s.Conns, SHMConns: s.SHMConns, RDMAConns: s.RDMAConns,
+		Opened: s.Opened, SHMOpened: s.SHMOpened, RDMAOpened: s.RDMAOpened, Fallbacks: s.Fallbacks,
+		StayedOnTCP: newCauseCounts(s.StayedOnTCP), MovedUp: s.MovedUp, MovedDown: newCauseCounts(s.MovedDown),
+		Paths: pathsFrom(s.Paths), Counters: Counters(s.Counters),
+		BufferedBytes: s.BufferedBytes, PinnedBytes: s.PinnedBytes, Registrations: s.Registrations,
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/status"
 )
 
@@ -71,7 +72,7 @@ func narrow(processes []status.Process, port int, transport string) []status.Pro
 		p := &processes[i]
 		p.Listeners = slices.DeleteFunc(p.Listeners, func(l status.Listener) bool { return !wanted([]string{l.Addr}, l.Transports) })
 		p.Conns = slices.DeleteFunc(p.Conns, func(c status.Conn) bool {
-			return !wanted([]string{c.Local, c.Remote}, []string{c.Sending, c.Receiving})
+			return !wanted([]string{c.Local, c.Remote}, []string{c.Sending.String(), c.Receiving.String()})
 		})
 	}
 	return slices.DeleteFunc(processes, func(p status.Process) bool { return len(p.Listeners)+len(p.Conns) == 0 && p.State == "" })
@@ -84,7 +85,7 @@ func addAdapters(processes []status.Process) {
 	for _, p := range processes {
 		for i, c := range p.Conns {
 			local, err := netip.ParseAddrPort(c.Local)
-			if err != nil || c.Sending != "rdma" || c.Adapter != "" || p.Namespace != 0 {
+			if err != nil || c.Sending != config.RDMA || c.Adapter != "" || p.Namespace != 0 {
 				continue
 			}
 			if _, known := names[local.Addr()]; !known {
@@ -111,11 +112,7 @@ func writeProcesses(out io.Writer, processes []status.Process, verbose bool) err
 			}
 		}
 		for _, c := range p.Conns {
-			unread := "?"
-			if c.Unread != nil {
-				unread = shortSize(uint64(*c.Unread))
-			}
-			writeRow(w, pathOf(c), c.Local, c.Remote, unread, shortSize(c.Counters.BytesSent), shortSize(c.Counters.BytesReceived))
+			writeRow(w, pathOf(c), c.Local, c.Remote, shortSize(uint64(c.Unread)), shortSize(c.Counters.BytesSent), shortSize(c.Counters.BytesReceived))
 			if c.Why != "" {
 				note("on tcp because %s", c.Why)
 			}
@@ -133,12 +130,12 @@ func writeProcesses(out io.Writer, processes []status.Process, verbose bool) err
 
 // pathOf says where a stream is now.
 func pathOf(c status.Conn) string {
-	path := c.Sending
+	path := c.Sending.String()
 	switch {
 	case c.Receiving != c.Sending:
-		path += "/" + c.Receiving
+		path += "/" + c.Receiving.String()
 	case c.Sending != c.Transport:
-		return path + ">" + c.Transport
+		return path + ">" + c.Transport.String()
 	}
 	if c.Adapter != "" && strings.Contains(path, "rdma") {
 		path += " " + c.Adapter

@@ -5,10 +5,12 @@ package main
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"net"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -19,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
@@ -80,7 +83,7 @@ func TestLsShowsOtherProcesses(t *testing.T) {
 		await(t, &server.stdout, "hello")
 
 		got := connOf(t, server, func(status.Conn) bool { return true })
-		assert.Equal(t, []string{transport, transport, address, c.LocalAddr().String()}, []string{got.Transport, got.Receiving, got.Local, got.Remote})
+		assert.Equal(t, []string{transport, transport, address, c.LocalAddr().String()}, []string{got.Transport.String(), got.Receiving.String(), got.Local, got.Remote})
 		assert.EqualValues(t, 5, got.Counters.BytesReceived)
 
 		path := transport
@@ -114,7 +117,7 @@ func TestLsFollowsAStream(t *testing.T) {
 	say(t, client, "first")
 	got := ownConn(t, server, "-p", port, "-net", "tcp")
 	assert.Equal(t, "tcp>shm", pathOf(got))
-	assert.Equal(t, new(5), got.Unread)
+	assert.Equal(t, 5, got.Unread)
 	assert.Zero(t, ownConn(t, server, "-net", "shm"))
 	assert.Zero(t, ownConn(t, server, "-p", "1"))
 	hear(t, server, "first")
@@ -128,7 +131,7 @@ func TestLsFollowsAStream(t *testing.T) {
 	say(t, client, "on the link")
 	got = ownConn(t, server, "-net", "shm")
 	assert.Equal(t, "shm", pathOf(got))
-	assert.Equal(t, new(11), got.Unread)
+	assert.Equal(t, 11, got.Unread)
 	hear(t, server, "on the link")
 
 	f, err := server.(interface{ File() (*os.File, error) }).File()
@@ -139,7 +142,7 @@ func TestLsFollowsAStream(t *testing.T) {
 
 	direct := dialOn(t, "shm", l.Addr().String())
 	say(t, peer{t, l}.accept(), "direct")
-	assert.Equal(t, new(6), ownConn(t, direct).Unread)
+	assert.Equal(t, 6, ownConn(t, direct).Unread)
 }
 
 func TestLsKeepsUsersApart(t *testing.T) {
@@ -183,7 +186,7 @@ func TestRootSeesOtherNamespaces(t *testing.T) {
 func TestLsFitsTheScreen(t *testing.T) {
 	const v4, v6 = "255.255.255.255:65535", "[2001:db8:1234:5678:9abc:def0:1234:5678]:65535"
 	conn := func(addr string) status.Conn {
-		c := status.Conn{Transport: "rdma", Sending: "rdma", Receiving: "rdma", Adapter: "mlx5_10", Local: addr, Remote: addr, Unread: new(999_499)}
+		c := status.Conn{Transport: config.RDMA, Sending: config.RDMA, Receiving: config.RDMA, Adapter: "mlx5_10", Local: addr, Remote: addr, Unread: 999_499}
 		c.Counters.BytesSent, c.Counters.BytesReceived = math.MaxUint64, 9_949
 		return c
 	}
@@ -217,7 +220,7 @@ func TestStatsGiveCauses(t *testing.T) {
 	assert.Regexp(t, `stayed on TCP +3\n +3  shm: the peer dialed without it`, statsOf(server, "stats"))
 	all := decode[[]processStats](t, statsOf(server, "stats", "-json"))
 	require.Len(t, all, 1)
-	assert.EqualValues(t, 3, all[0].Stats.StayedOnTCP.Total())
+	assert.Equal(t, []uint64{3}, slices.Collect(maps.Values(all[0].Stats.StayedOnTCP)))
 
 	l := listenOn(t, "tcp")
 	client := sdpcat(t, l.address()).with("SDPNET_STATS=1").start()

@@ -69,7 +69,7 @@ func TestVerboseSaysWhichPathTheBytesTook(t *testing.T) {
 			long.start()
 			connOf(t, long, func(c status.Conn) bool {
 				say(t, keys, strings.Repeat("x", 60_000))
-				return c.Sending == transport
+				return c.Sending.String() == transport
 			})
 			keys.Close()
 			require.Zero(t, long.status())

@@ -3,15 +3,14 @@ package main
 import (
 	"bufio"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
 	"os"
 	"slices"
 
-	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/status"
 )
 
@@ -29,7 +28,7 @@ Examples:
 
 type processStats struct {
 	status.Identity
-	Stats *sdpnet.Stats `json:"stats"` // nil if it did not say
+	Stats *status.Stats `json:"stats"` // nil if it did not say
 }
 
 func runStats(args []string) error {
@@ -52,8 +51,8 @@ func runStats(args []string) error {
 	all := []processStats{}
 	for _, p := range processes {
 		s := processStats{Identity: p.Identity}
-		if json.Unmarshal(p.Stats, &s.Stats) != nil {
-			s.Stats = nil
+		if p.State == "" {
+			s.Stats = &p.Stats
 		}
 		all = append(all, s)
 	}
@@ -69,9 +68,12 @@ func writeStats(out io.Writer, all []processStats) error {
 		writeWrapped(w, fmt.Sprintf("  %-15s", name), fmt.Sprintf(format, args...))
 	}
 	size := func(n uint64) string { return bench.Bytes.Format(float64(n)) }
-	causes := func(name string, c sdpnet.CauseCounts) {
-		line(name, "%d", c.Total())
-		counts := c.Map()
+	causes := func(name string, counts map[string]uint64) {
+		var total uint64
+		for _, n := range counts {
+			total += n
+		}
+		line(name, "%d", total)
 		for _, cause := range slices.SortedFunc(maps.Keys(counts), func(a, b string) int {
 			return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(a, b))
 		}) {
@@ -82,14 +84,16 @@ func writeStats(out io.Writer, all []processStats) error {
 		writeHeading(w, p.Identity)
 		s := p.Stats
 		if s == nil {
-			if p.State == "" {
-				writeWrapped(w, "  ", "its sdpnet is too old to give totals")
-			}
 			continue
 		}
 		line("listeners", "%d", s.Listeners)
-		line("connections", "shm %d open of %d, rdma %d open of %d", s.SHMConns, s.SHMOpened, s.RDMAConns, s.RDMAOpened)
-		line("bytes", "%s sent, %s read", size(s.Counters.BytesSent), size(s.Counters.BytesReceived))
+		path := func(t config.Transport, conns string) {
+			line("on "+t.String(), "%s sent, %s read%s", size(s.Paths[t].Sent), size(s.Paths[t].Received), conns)
+		}
+		line("connections", "%d open of %d", s.Conns, s.Opened)
+		path(config.SHM, fmt.Sprintf(", by %d connections, %d there now", s.SHMOpened, s.SHMConns))
+		path(config.RDMA, fmt.Sprintf(", by %d connections, %d there now", s.RDMAOpened, s.RDMAConns))
+		path(config.TCP, "")
 		line("memory", "%s held, %s pinned", size(uint64(s.Counters.MemoryHeld)), size(uint64(s.PinnedBytes)))
 		line("moved up", "%d", s.MovedUp)
 		causes("stayed on TCP", s.StayedOnTCP)

@@ -3,6 +3,8 @@ package config
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"slices"
 )
 
 // Transport is what carries a stream's bytes. Its values are those of
@@ -19,8 +21,23 @@ const (
 	Transports
 )
 
+var transportNames = [Transports]string{"tcp", "shm", "rdma"}
+
 // String returns "tcp", "shm" or "rdma".
-func (t Transport) String() string { return [...]string{"tcp", "shm", "rdma"}[t] }
+func (t Transport) String() string { return transportNames[t] }
+
+// MarshalText returns the same as String.
+func (t Transport) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
+
+// UnmarshalText reads what String returns.
+func (t *Transport) UnmarshalText(text []byte) error {
+	i := slices.Index(transportNames[:], string(text))
+	if i < 0 {
+		return fmt.Errorf("unknown transport %q", text)
+	}
+	*t = Transport(i)
+	return nil
+}
 
 // Remote reports whether t may lead to another host by a link.
 func (t Transport) Remote() bool { return t == RDMA }

@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"syscall"
 
-	_ "github.com/sdpnet/sdpnet" // which gives package status its totals
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 	"github.com/sdpnet/sdpnet/internal/status"
@@ -27,7 +26,7 @@ func newConn(c *net.TCPConn, s *stream.Stream, misses *config.Misses) conn {
 		return conn{misses: misses}
 	}
 	listed := &listedStream{s, status.ConnRecord{
-		Source: s, Transport: s.Offered(), Anchored: true, Local: c.LocalAddr(), Remote: c.RemoteAddr(),
+		Source: s, Transport: s.Offered(), Local: c.LocalAddr(), Remote: c.RemoteAddr(),
 	}}
 	listed.record.Add()
 	return conn{listed, misses}
@@ -51,11 +50,11 @@ func (c conn) Chosen() uint8 {
 
 func (c conn) Report() bridge.Report {
 	if c.stream == nil {
-		return bridge.NewReport(nil, *c.misses)
+		return bridge.NewReport(status.Stream{}, *c.misses)
 	}
-	status, misses := c.stream.Status(), *c.misses
-	misses[status.Offered], status.Why = status.Why, nil
-	return bridge.NewReport(status, misses)
+	st, misses := c.stream.Status(), *c.misses
+	misses[st.Offered] = st.Why
+	return bridge.NewReport(st, misses)
 }
 
 // listedStream is a stream that sdpcat ls shows.

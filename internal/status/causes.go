@@ -10,6 +10,7 @@ import (
 var (
 	StayedOnTCP, MovedDown Tally
 	MovedUp                atomic.Uint64
+	Fallbacks              atomic.Uint64 // dials that ended on a kernel socket
 )
 
 const (

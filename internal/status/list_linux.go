@@ -167,11 +167,6 @@ func query(ctx context.Context, c *net.UnixConn) (Process, error) {
 	if who.State != "" {
 		p.Listeners, p.Conns = []Listener{}, []Conn{}
 	}
-	for i := range p.Conns {
-		// The first release has only direct connections, and leaves these out.
-		c := &p.Conns[i]
-		c.Sending, c.Receiving = cmp.Or(c.Sending, c.Transport), cmp.Or(c.Receiving, c.Transport)
-	}
 	return p, err
 }
 

@@ -13,51 +13,32 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link/poller"
 )
 
-// ConnSource is a live connection.
-type ConnSource interface {
-	Counters() Counters
-
-	// Unread counts the bytes that have arrived and wait for a Read.
-	Unread() int
-}
-
 // ConnRecord is a connection's place in the registry. Its owner fills in the
 // exported fields before Add.
 type ConnRecord struct {
-	Source        ConnSource
+	Source        Source
 	Transport     config.Transport // the fast one that it has, or may move to
-	Anchored      bool
 	Local, Remote fmt.Stringer
 
-	shard uint8
-	index int32 // in the shard's conns, under its lock
+	anchored Anchored // Source, unless that is direct
+	shard    uint8
+	index    int32 // in the shard's conns, under its lock
 }
 
 // ListenerRecord is a listener's place in the registry.
 type ListenerRecord struct{ Describe func() Listener }
-
-// Totals sums up the process.
-type Totals struct {
-	Listeners    int
-	Open, Opened [config.Transports]uint64 // connections, by ConnRecord.Transport
-	Counters     Counters                  // of open and closed connections
-
-	closedBytes PathBytes
-}
 
 // A shard lists some of the connections. Having many keeps cores from queueing
 // for one lock, and a reader from holding one for longer than a short copy.
 type shard struct {
 	mu     sync.Mutex
 	conns  []*ConnRecord
-	opened [config.Transports]uint64
-	closed Counters  // the sum of those that have left conns
-	bytes  PathBytes // likewise
+	closed totals // of those that have left conns
 }
 
 var registry struct {
 	shards [64]shard
-	listed atomic.Int64 // connections and listeners
+	listed atomic.Int64 // connections, listeners and standing orders
 
 	mu        sync.Mutex // guards what follows; the atomics may be read without it
 	listeners map[*ListenerRecord]struct{}
@@ -66,17 +47,18 @@ var registry struct {
 	settling  atomic.Bool // a timer is about to call settle
 }
 
-// Add lists r.
+// Add lists r. It comes before the program has the connection.
 func (r *ConnRecord) Add() {
+	r.anchored, _ = r.Source.(Anchored)
 	r.shard = uint8(rand.N(len(registry.shards)))
 	s := &registry.shards[r.shard]
 	s.mu.Lock()
 	r.index = int32(len(s.conns))
 	s.conns = append(s.conns, r)
-	s.opened[r.Transport]++
 	s.mu.Unlock()
 	registry.listed.Add(1)
-	if r.Anchored {
+	if r.anchored != nil {
+		r.applyOrders()
 		settleSoon()
 	} else if !settled() {
 		registry.mu.Lock()
@@ -87,17 +69,15 @@ func (r *ConnRecord) Add() {
 
 // Remove takes r off the list, once, and keeps its counters in the totals.
 func (r *ConnRecord) Remove() {
-	final := r.Source.Counters()
-	final.MemoryHeld = 0
-	bytes := r.pathBytes(final)
+	final := r.Source.Traffic()
+	final.Counters.MemoryHeld = 0
 	s := &registry.shards[r.shard]
 	s.mu.Lock()
 	last := len(s.conns) - 1
 	s.conns[last].index = r.index
 	s.conns[r.index], s.conns[last] = s.conns[last], nil
 	s.conns = s.conns[:last]
-	s.closed.Add(final)
-	s.bytes.add(bytes)
+	s.closed.count(r, final)
 	s.mu.Unlock()
 	registry.listed.Add(-1)
 	settleSoon()
@@ -179,33 +159,19 @@ func listeners() []*ListenerRecord {
 	return slices.Collect(maps.Keys(registry.listeners))
 }
 
-// walk calls visit for each open connection, under no lock. It returns the totals
-// but for the listeners and the counters of those connections.
-func walk(visit func(*ConnRecord)) (t Totals) {
+// walk calls visit for each open connection, under no lock of the registry. It
+// returns the totals of the closed ones.
+func walk(visit func(*ConnRecord)) (closed totals) {
 	var conns []*ConnRecord
 	for i := range registry.shards {
 		s := &registry.shards[i]
 		s.mu.Lock()
 		conns = append(conns[:0], s.conns...)
-		t.Counters.Add(s.closed)
-		t.closedBytes.add(s.bytes)
-		for transport, n := range s.opened {
-			t.Opened[transport] += n
-		}
+		closed.add(s.closed)
 		s.mu.Unlock()
 		for _, r := range conns {
-			t.Open[r.Transport]++
 			visit(r)
 		}
 	}
-	return t
-}
-
-// Sum returns the process's totals.
-func Sum() Totals {
-	var open Counters
-	t := walk(func(r *ConnRecord) { open.Add(r.Source.Counters()) })
-	t.Counters.Add(open)
-	t.Listeners = len(listeners())
-	return t
+	return closed
 }

@@ -1,10 +1,10 @@
 package status
 
 import (
-	"encoding/json"
 	"os"
 	"path/filepath"
-	"time"
+
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // Identity says which process a report is about.
@@ -35,39 +35,20 @@ type Process struct {
 	Listeners []Listener `json:"listeners"`
 	Conns     []Conn     `json:"conns"`
 
-	// Bytes counts what its fast connections, closed ones included, have sent and
-	// received. The first release leaves it out.
-	Bytes PathBytes `json:"bytes"`
+	// Orders are those of an operator that still hold, oldest first.
+	Orders []Order `json:"orders,omitempty"`
 
-	// Stats is the root package's Stats. The first release leaves it out.
-	Stats json.RawMessage `json:"stats,omitempty"`
+	// Bytes sums the two directions of Stats.Paths.
+	Bytes PathTotals `json:"bytes"`
+
+	Stats Stats `json:"stats,omitzero"`
 }
 
-// PathBytes counts bytes by their path.
-type PathBytes struct {
+// PathTotals counts the bytes of both directions by their path.
+type PathTotals struct {
 	TCP  uint64 `json:"tcp"`
 	SHM  uint64 `json:"shm"`
 	RDMA uint64 `json:"rdma"`
-}
-
-func (b *PathBytes) add(more PathBytes) {
-	b.TCP += more.TCP
-	b.SHM += more.SHM
-	b.RDMA += more.RDMA
-}
-
-// pathBytes splits the bytes in c, which are r's latest counters.
-func (r *ConnRecord) pathBytes(c Counters) (b PathBytes) {
-	all := c.BytesSent + c.BytesReceived
-	if anchored, ok := r.Source.(interface{ AnchorBytes() uint64 }); ok {
-		b.TCP = min(anchored.AnchorBytes(), all)
-	}
-	if r.Transport.Remote() {
-		b.RDMA = all - b.TCP
-	} else {
-		b.SHM = all - b.TCP
-	}
-	return b
 }
 
 // Listener describes a listener.
@@ -88,59 +69,43 @@ type Reason struct {
 
 // Conn describes a connection.
 type Conn struct {
-	Transport string   `json:"transport"` // that it is on, or will move to
-	Sending   string   `json:"sending"`   // where that direction is now
-	Receiving string   `json:"receiving"`
-	Adapter   string   `json:"adapter,omitempty"`
-	Local     string   `json:"local"`
-	Remote    string   `json:"remote"`
-	Unread    *int     `json:"unread,omitempty"` // bytes; the first release leaves it out
-	Why       string   `json:"why,omitempty"`    // what keeps it on TCP
-	Moves     []Move   `json:"moves,omitempty"`
-	Counters  Counters `json:"counters"`
+	Transport config.Transport `json:"transport"` // that it is on, or will move to
+	Sending   config.Transport `json:"sending"`   // where that direction is now
+	Receiving config.Transport `json:"receiving"`
+	Adapter   string           `json:"adapter,omitempty"`
+	Local     string           `json:"local"`
+	Remote    string           `json:"remote"`
+	Unread    int              `json:"unread"`        // bytes
+	Why       string           `json:"why,omitempty"` // what keeps it on TCP
+	Moves     []Move           `json:"moves,omitempty"`
+	Paths     Paths            `json:"paths"`
+	Counters  Counters         `json:"counters"`
 }
-
-// Move is a stream's change of path.
-type Move struct {
-	Time  time.Time `json:"time"`
-	To    string    `json:"to"`
-	Cause string    `json:"cause"`
-}
-
-// A Mover is a [ConnSource] whose stream can change its path.
-type Mover interface {
-	// Describe fills in all but the addresses.
-	Describe() Conn
-}
-
-// ReadStats returns what goes in [Process.Stats]. The root package sets it.
-var ReadStats = func() any { return nil }
 
 func describe() Process {
-	p := Process{Listeners: []Listener{}, Conns: []Conn{}}
+	p := Process{Listeners: []Listener{}, Conns: []Conn{}, Orders: standingOrders()}
 	if len(os.Args) > 0 {
 		p.Command = filepath.Base(os.Args[0])
 	}
-	p.Stats, _ = json.Marshal(ReadStats()) // it holds only numbers and text
 	for _, r := range listeners() {
 		p.Listeners = append(p.Listeners, r.Describe())
 	}
-	totals := walk(func(r *ConnRecord) {
-		c := r.describe()
-		p.Conns = append(p.Conns, c)
-		p.Bytes.add(r.pathBytes(c.Counters))
-	})
-	p.Bytes.add(totals.closedBytes)
+	walk(func(r *ConnRecord) { p.Conns = append(p.Conns, r.describe()) })
+	p.Stats = ReadStats()
+	paths := &p.Stats.Paths
+	p.Bytes = PathTotals{paths[config.TCP].Total(), paths[config.SHM].Total(), paths[config.RDMA].Total()}
 	return p
 }
 
-func (r *ConnRecord) describe() (c Conn) {
-	if m, ok := r.Source.(Mover); ok {
-		c = m.Describe()
-	} else {
-		t := r.Transport.String()
-		c = Conn{Transport: t, Sending: t, Receiving: t, Unread: new(r.Source.Unread()), Counters: r.Source.Counters()}
+func (r *ConnRecord) describe() Conn {
+	s := r.Source.Status()
+	c := Conn{
+		Transport: s.Chosen, Sending: s.Sending, Receiving: s.Receiving, Adapter: s.Adapter,
+		Local: r.Local.String(), Remote: r.Remote.String(), Unread: r.Source.Unread(),
+		Moves: s.Moves, Paths: s.Paths, Counters: s.Counters,
 	}
-	c.Local, c.Remote = r.Local.String(), r.Remote.String()
+	if s.Why != nil {
+		c.Why = s.Why.Error()
+	}
 	return c
 }

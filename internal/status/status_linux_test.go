@@ -22,7 +22,7 @@ func (fixedCounters) Unread() int          { return 0 }
 func addConn(sent uint64) *ConnRecord {
 	r := &ConnRecord{
 		Transport: config.SHM,
-		Source:    fixedCounters{BytesSent: sent, MemoryHeld: 1},
+		Source:    Direct{config.SHM, fixedCounters{BytesSent: sent, MemoryHeld: 1}},
 		Local:     netip.MustParseAddrPort("127.0.0.1:1"), Remote: netip.MustParseAddrPort("127.0.0.1:2"),
 	}
 	r.Add()
@@ -30,14 +30,14 @@ func addConn(sent uint64) *ConnRecord {
 }
 
 func TestTotalsKeepClosedConnectionsButNotTheirMemory(t *testing.T) {
-	before := Sum()
+	before := ReadStats()
 	records := []*ConnRecord{addConn(1), addConn(10), addConn(100)}
 	for closed, i := range []int{1, 2, 0} { // the middle, the head, the last
 		records[i].Remove()
-		now := Sum()
-		require.Equal(t, 2-closed, int(now.Open[config.SHM]))
+		now := ReadStats()
+		require.Equal(t, 2-closed, now.SHMConns)
 		require.EqualValues(t, 2-closed, now.Counters.MemoryHeld)
-		require.Equal(t, before.Opened[config.SHM]+3, now.Opened[config.SHM])
+		require.Equal(t, before.SHMOpened+3, now.SHMOpened)
 		require.Equal(t, before.Counters.BytesSent+111, now.Counters.BytesSent)
 	}
 }
@@ -57,10 +57,10 @@ func (s stuckSource) Counters() Counters {
 
 func TestOpensAndClosesGoOnDuringASum(t *testing.T) {
 	source := stuckSource{make(chan struct{}), make(chan struct{})}
-	stuck := &ConnRecord{Source: source, Transport: config.SHM}
+	stuck := &ConnRecord{Source: Direct{config.SHM, source}, Transport: config.SHM}
 	stuck.Add()
-	summed := make(chan Totals)
-	go func() { summed <- Sum() }()
+	summed := make(chan Stats)
+	go func() { summed <- ReadStats() }()
 	<-source.entered
 	before := walk(func(*ConnRecord) {})
 	var records []*ConnRecord
@@ -71,10 +71,10 @@ func TestOpensAndClosesGoOnDuringASum(t *testing.T) {
 		r.Remove()
 	}
 	close(source.release)
-	require.EqualValues(t, 1, (<-summed).Open[config.SHM])
+	require.EqualValues(t, 1, (<-summed).SHMConns)
 	stuck.Remove()
-	require.Equal(t, before.Counters.BytesSent+1000, Sum().Counters.BytesSent)
-	require.Zero(t, Sum().Open[config.SHM])
+	require.Equal(t, before.counters.BytesSent+1000, ReadStats().Counters.BytesSent)
+	require.Zero(t, ReadStats().SHMConns)
 }
 
 func TestTallyIsBounded(t *testing.T) {
@@ -109,8 +109,8 @@ func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, os.Getpid(), p.PID)
 	require.Equal(t, []Conn{{
-		Transport: "shm", Sending: "shm", Receiving: "shm", Local: "127.0.0.1:1", Remote: "127.0.0.1:2",
-		Unread: new(0), Counters: r.Source.Counters(),
+		Transport: config.SHM, Sending: config.SHM, Receiving: config.SHM, Local: "127.0.0.1:1", Remote: "127.0.0.1:2",
+		Paths: Paths{config.SHM: {Sent: 7}}, Counters: Counters{BytesSent: 7, MemoryHeld: 1},
 	}}, p.Conns)
 
 	r.Remove()
@@ -123,7 +123,7 @@ func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
 	}, time.Minute, 50*time.Millisecond)
 }
 
-func TestOldAndSilentServers(t *testing.T) {
+func TestServersThatLieOrAreSilent(t *testing.T) {
 	ask := func(report string) Process {
 		l, err := net.Listen("unix", fmt.Sprint("@sdpnet-test/", os.Getpid()))
 		require.NoError(t, err)
@@ -140,9 +140,8 @@ func TestOldAndSilentServers(t *testing.T) {
 		require.NoError(t, err)
 		return p
 	}
-	p := ask(`{"pid":1,"uid":9,"command":"old","listeners":[],"conns":[{"transport":"rdma","local":"a","remote":"b"}]}`)
-	require.Equal(t, Identity{PID: os.Getpid(), UID: os.Geteuid(), Command: "old"}, p.Identity)
-	require.Equal(t, []Conn{{Transport: "rdma", Sending: "rdma", Receiving: "rdma", Local: "a", Remote: "b"}}, p.Conns)
+	p := ask(`{"pid":1,"uid":9,"command":"liar","listeners":[],"conns":[{"transport":"rdma","local":"a","remote":"b"}]}`)
+	require.Equal(t, Identity{PID: os.Getpid(), UID: os.Geteuid(), Command: "liar"}, p.Identity)
 	require.Equal(t, Silent, ask("").State)
 }
 

@@ -5,21 +5,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/status"
 )
 
-// Describe makes a Stream an status.Mover.
-func (s *Stream) Describe() status.Conn {
-	st := s.Status()
-	c := status.Conn{
-		Transport: st.Chosen.String(), Sending: st.Sending.String(), Receiving: st.Receiving.String(),
-		Adapter: st.Adapter, Unread: new(s.Unread()), Counters: st.Counters,
-	}
-	if st.Why != nil {
-		c.Why = st.Why.Error()
-	}
-	for _, m := range st.Moves {
-		c.Moves = append(c.Moves, status.Move{Time: m.Time, To: m.To.String(), Cause: m.Cause})
-	}
-	return c
-}
+var _ status.Anchored = (*Stream)(nil)
 
 // Unread counts the bytes that have arrived on either path and not been read.
 func (s *Stream) Unread() int {

@@ -99,6 +99,7 @@ type pairing struct {
 
 	cancel  context.CancelFunc // of the attempt that is running
 	stopped bool
+	down    bool  // by an operator
 	untold  error // why it has stopped, which matters only if the connection goes on
 	notTill time.Time
 	pause   time.Duration
@@ -133,7 +134,7 @@ func (s *Stream) noteTraffic(n int) {
 		s.stayed(p.untold)
 		p.untold = nil
 	}
-	if p.stopped || p.cancel != nil || s.leg != nil && s.leg.cause == nil {
+	if p.stopped || p.down || p.cancel != nil || s.leg != nil && s.leg.cause == nil {
 		return
 	}
 	p.calls, p.bytes = min(p.calls+1, livelyCalls), min(p.bytes+n, livelyBytes)
@@ -312,7 +313,7 @@ func (s *Stream) sayReady(ctx context.Context, l *leg, hints [][32]byte) error {
 		defer s.gate.Unlock()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.pairing.stopped || s.leg != l {
+		if s.pairing.stopped || s.pairing.down || s.leg != l {
 			return false
 		}
 		// A Read that is under way looks at the guard when it has its bytes.

@@ -13,35 +13,6 @@ import (
 // maxMoves is how many of its latest moves a stream remembers.
 const maxMoves = 16
 
-// Status says where a stream is, and how it came there.
-type Status struct {
-	// Chosen is the path that the stream is on, or will move to.
-	Chosen config.Transport
-
-	// Offered is the path that it would have if nothing stood in the way, and Why
-	// is what does. Why is nil if Chosen is Offered.
-	Offered config.Transport
-	Why     error
-
-	Sending, Receiving config.Transport
-	Adapter            string // of the last RDMA link
-	Moves              []Move
-	Paths              [config.Transports]PathBytes
-
-	// Counters sum the stream's links, but their byte counts include the anchor's.
-	Counters status.Counters
-}
-
-// Move is a change of path.
-type Move struct {
-	Time  time.Time
-	To    config.Transport
-	Cause string
-}
-
-// PathBytes counts the program's bytes on one path.
-type PathBytes struct{ Sent, Received uint64 }
-
 // history is what Status needs. All but the atomics is under mu.
 type history struct {
 	sent, received atomic.Uint64 // on the anchor
@@ -50,7 +21,7 @@ type history struct {
 	why                error
 	stayCounted        bool
 	adapter            string
-	moves              []Move
+	moves              []status.Move
 
 	links int             // that have been given back
 	past  status.Counters // their sum
@@ -81,15 +52,12 @@ func (s *Stream) chosen() config.Transport {
 	return s.config.Way.Transport()
 }
 
-// Counters is Status().Counters.
-func (s *Stream) Counters() status.Counters {
+// Traffic is Status().Traffic.
+func (s *Stream) Traffic() status.Traffic {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.withAnchor(s.linkCounters())
+	return s.traffic()
 }
-
-// AnchorBytes counts the program's bytes on the anchor, in both directions.
-func (s *Stream) AnchorBytes() uint64 { return s.history.sent.Load() + s.history.received.Load() }
 
 func (s *Stream) linkCounters() status.Counters {
 	n := s.history.past
@@ -99,25 +67,40 @@ func (s *Stream) linkCounters() status.Counters {
 	return n
 }
 
-func (s *Stream) withAnchor(n status.Counters) status.Counters {
-	n.BytesSent += s.history.sent.Load()
-	n.BytesReceived += s.history.received.Load()
-	return n
+func (s *Stream) traffic() status.Traffic {
+	h := &s.history
+	t := status.Traffic{Sending: h.sending, Receiving: h.receiving, Counters: s.linkCounters()}
+	t.Paths[s.Offered()] = status.PathBytes{Sent: t.Counters.BytesSent, Received: t.Counters.BytesReceived}
+	t.Paths[config.TCP] = status.PathBytes{Sent: h.sent.Load(), Received: h.received.Load()}
+	t.Counters.BytesSent += t.Paths[config.TCP].Sent
+	t.Counters.BytesReceived += t.Paths[config.TCP].Received
+	return t
 }
 
 // Status describes the stream, also after Close.
-func (s *Stream) Status() Status {
+func (s *Stream) Status() status.Stream {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	chosen, h, onLinks := s.chosen(), &s.history, s.linkCounters()
-	st := Status{
-		Chosen: chosen, Offered: s.config.Way.Transport(), Why: h.why,
-		Sending: h.sending, Receiving: h.receiving, Adapter: h.adapter,
-		Moves: slices.Clone(h.moves), Counters: s.withAnchor(onLinks),
+	chosen, h := s.chosen(), &s.history
+	st := status.Stream{
+		Chosen: chosen, Offered: s.Offered(), Why: h.why,
+		Adapter: h.adapter, Moves: slices.Clone(h.moves), Traffic: s.traffic(),
 	}
-	st.Paths[st.Offered] = PathBytes{onLinks.BytesSent, onLinks.BytesReceived}
-	st.Paths[config.TCP] = PathBytes{st.Counters.BytesSent - onLinks.BytesSent, st.Counters.BytesReceived - onLinks.BytesReceived}
+	if s.pairing.down {
+		st.Chosen, st.Why = config.TCP, &config.Unavailable{Cause: errDown.Error()}
+	}
 	return st
+}
+
+var errDown = errors.New(status.CauseDown)
+
+// SetDown makes a Stream a status.Anchored.
+func (s *Stream) SetDown(down bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.pairing.down = down; down && s.leg != nil && !s.closed.Load() {
+		s.recall(s.leg, errDown)
+	}
 }
 
 // movedUp records the first of a leg's two moves. The caller holds mu, as for all below.
@@ -143,12 +126,12 @@ func (s *Stream) movedDown(l *leg, cause error) {
 		h.receiving = config.TCP
 	}
 	why := &config.Unavailable{Cause: "the link failed", Err: cause}
-	for _, chosen := range [...]error{errPeerMovedDown, errPeerRecalled, errPeerPinned, errPinned, errSlowToClose, errForced} {
+	for _, chosen := range [...]error{errPeerMovedDown, errPeerRecalled, errPeerPinned, errPinned, errSlowToClose, errForced, errDown} {
 		if errors.Is(cause, chosen) {
 			why = &config.Unavailable{Cause: cause.Error()}
 		}
 	}
-	if !s.closed.Load() && !errors.Is(cause, errForced) && !errors.Is(cause, errPeerRecalled) {
+	if !s.closed.Load() && !errors.Is(cause, errForced) && !errors.Is(cause, errDown) && !errors.Is(cause, errPeerRecalled) {
 		h.why = why
 	}
 	if l.used() {
@@ -190,7 +173,7 @@ func (s *Stream) record(to config.Transport, cause string) {
 	if len(h.moves) == maxMoves {
 		h.moves = slices.Delete(h.moves, 0, 1)
 	}
-	h.moves = append(h.moves, Move{time.Now(), to, cause})
+	h.moves = append(h.moves, status.Move{Time: time.Now(), To: to, Cause: cause})
 	countMove(to, cause)
 	s.log("sdpnet: moved", "to", to.String(), "cause", cause)
 }

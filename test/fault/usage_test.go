@@ -56,7 +56,7 @@ func measure() (string, error) {
 	u := usage{
 		holdings: holdings{
 			Descriptors: len(fds), Goroutines: runtime.NumGoroutine(), PinnedKiB: kib("VmPin"),
-			Conns: stats.SHMConns + stats.RDMAConns, BufferedBytes: stats.BufferedBytes,
+			Conns: stats.Conns, BufferedBytes: stats.BufferedBytes,
 		},
 		Heap:    int64(m.HeapAlloc),
 		Private: (kib("RssAnon") + kib("VmPTE")) << 10,

@@ -58,9 +58,9 @@ func meet(point string) error {
 
 // traffic returns the bytes that each process has sent and received on each path,
 // over its connections to other programs of ours.
-func (s *site) traffic() ([]status.PathBytes, error) {
+func (s *site) traffic() ([]status.PathTotals, error) {
 	listed, err := status.List(context.Background())
-	traffic := make([]status.PathBytes, len(s.processes))
+	traffic := make([]status.PathTotals, len(s.processes))
 	for i, p := range s.processes {
 		for _, report := range listed {
 			if report.PID == p.Process.Pid {

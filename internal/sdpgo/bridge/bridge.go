@@ -11,8 +11,10 @@ import (
 	"errors"
 	"net"
 	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 type exemptKey = struct{ SdpgoExempt struct{} }
@@ -57,7 +59,7 @@ func ConnOf(c syscall.Conn) Conn {
 
 // Report describes a connection.
 type Report = struct {
-	// Status is a stream.Status without its Why, or null, in JSON.
+	// Status is a wireStream, in JSON.
 	Status []byte
 
 	// Misses is a config.Misses. One with only Err is no config.Unavailable.
@@ -67,9 +69,29 @@ type Report = struct {
 	}
 }
 
-// NewReport makes a Report.
-func NewReport(status any, misses config.Misses) (r Report) {
-	r.Status, _ = json.Marshal(status) // it holds only numbers, strings and times
+// wireStream is a status.Stream in the form that both copies know.
+type wireStream struct {
+	Chosen, Offered, Sending, Receiving uint8
+
+	Adapter  string
+	Moves    []wireMove
+	Paths    [config.Transports]status.PathBytes
+	Counters status.Counters
+}
+
+type wireMove struct {
+	Time  time.Time
+	To    uint8
+	Cause string
+}
+
+// NewReport makes a Report. The stream's Why must be among the misses.
+func NewReport(s status.Stream, misses config.Misses) (r Report) {
+	w := wireStream{uint8(s.Chosen), uint8(s.Offered), uint8(s.Sending), uint8(s.Receiving), s.Adapter, nil, s.Paths, s.Counters}
+	for _, m := range s.Moves {
+		w.Moves = append(w.Moves, wireMove{m.Time, uint8(m.To), m.Cause})
+	}
+	r.Status, _ = json.Marshal(w) // it holds only numbers, strings and times
 	for t, err := range misses {
 		if u, ok := errors.AsType[*config.Unavailable](err); ok {
 			r.Misses[t] = *u
@@ -81,12 +103,20 @@ func NewReport(status any, misses config.Misses) (r Report) {
 }
 
 // ReadReport undoes NewReport.
-func ReadReport(r Report, status any) (misses config.Misses) {
-	_ = json.Unmarshal(r.Status, status) // a field that another version has changed stays zero
+func ReadReport(r Report) (s status.Stream, misses config.Misses) {
 	for t, miss := range r.Misses {
 		if misses[t] = miss.Err; miss.Cause != "" {
 			misses[t] = new(config.Unavailable(miss))
 		}
 	}
-	return misses
+	var w wireStream
+	_ = json.Unmarshal(r.Status, &w) // a field that another version has changed stays zero
+	s = status.Stream{
+		Chosen: config.Transport(w.Chosen), Offered: config.Transport(w.Offered), Why: misses[w.Offered], Adapter: w.Adapter,
+		Traffic: status.Traffic{Sending: config.Transport(w.Sending), Receiving: config.Transport(w.Receiving), Paths: w.Paths, Counters: w.Counters},
+	}
+	for _, m := range w.Moves {
+		s.Moves = append(s.Moves, status.Move{Time: m.Time, To: config.Transport(m.To), Cause: m.Cause})
+	}
+	return s, misses
 }
