@@ -1,4 +1,7 @@
 version: "2"
+run:
+  build-tags:
+    - sdpnet_moves
 linters:
   default: standard
   enable:

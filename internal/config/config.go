@@ -29,17 +29,6 @@ func (m ZeroCopy) String() string { return zeroCopyNames[m] }
 // Forced reports whether the mode asks for zero copy wherever it is possible.
 func (m ZeroCopy) Forced() bool { return m == ZeroCopyRead || m == ZeroCopyWrite }
 
-// Moves says when an anchored stream changes its path. All but the first are for
-// tests, which set SDPNET_TEST_MOVE.
-type Moves uint8
-
-// The policies for moves.
-const (
-	MoveWhenLively Moves = iota
-	MoveAtOnce
-	MoveAtRandom // up at once, and down after a random time, over and over
-)
-
 // Config is the settings of one dial or listener, with the environment and the
 // defaults already applied.
 type Config struct {

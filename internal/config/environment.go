@@ -44,6 +44,7 @@ func (c *Config) ApplyEnvironment() error {
 	if c.HandshakeTimeout <= 0 {
 		c.HandshakeTimeout = defaultHandshakeTimeout
 	}
+	c.Moves = Moves(moves.Load())
 	c.Fallback = c.Allowed.Has(TCP)
 	return CheckBudget()
 }
@@ -137,10 +138,6 @@ var variables = []struct {
 		if c.Log == nil && text == "1" {
 			c.Log = debugLogger()
 		}
-		return ""
-	}},
-	{"SDPNET_TEST_MOVE", func(c *Config, text string) string {
-		c.Moves = Moves(max(slices.Index([]string{MoveAtOnce: "eager", MoveAtRandom: "random"}, text), 0))
 		return ""
 	}},
 }

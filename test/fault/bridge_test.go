@@ -329,6 +329,7 @@ func TestKillContainerInTransfer(t *testing.T) {
 	n := newNode(t, sharedDirectory(t))
 	here, there := n.pod(1, 2), n.pod(1, 3)
 	for range rounds(5) {
+		testenv.NeedRandomMoves(t)
 		server, address := there.serve(stranger, testnet.Auto, restless)
 		client := here.start(otherStranger, restless)
 		client.do("dial", testnet.Auto, address)

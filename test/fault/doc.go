@@ -5,7 +5,7 @@
 //
 // The soak runs for a few seconds. SDPNET_TEST_SOAK=10m gives the long form:
 //
-//	SDPNET_TEST_SOAK=10m go test -run 'TestSoak/anchored-shm' -timeout 15m -v ./test/fault
+//	SDPNET_TEST_SOAK=10m go test -tags sdpnet_moves -run 'TestSoak/anchored-shm' -timeout 15m -v ./test/fault
 //
 // These measure the cost at rest, that of 100,000 idle anchored connections, and
 // the speed between containers:

@@ -38,7 +38,8 @@ const (
 	longTimeout    = "SDPNET_HANDSHAKE_TIMEOUT=30s"
 )
 
-// startOn starts a peer for a test of network. An anchored network's streams keep moving.
+// startOn starts a peer for a test of network. An anchored network's streams move at
+// once, and under the build tag sdpnet_moves they keep moving.
 func startOn(t testing.TB, network string) remote {
 	t.Helper()
 	if testenv.Anchored(network) {
@@ -159,9 +160,8 @@ func newLink(t *testing.T, network, role string, stage stage) link {
 	spec := testenv.Spec{Files: []*os.File{count}}
 	if stage == moving {
 		// Both ends, or this one would take the other's moves for failures and hold off.
-		name, value, _ := strings.Cut(restless, "=")
-		require.NoError(t, os.Setenv(name, value)) // t.Setenv would forbid t.Parallel afterwards
-		defer func() { require.NoError(t, os.Unsetenv(name)) }()
+		testenv.NeedRandomMoves(t)
+		defer testenv.SetMoves(testenv.Random)()
 	}
 	k := link{network: network, count: count, peer: startAs(t, spec)}
 	if role == "dialer" {

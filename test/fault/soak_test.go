@@ -40,9 +40,10 @@ func TestSoak(t *testing.T) {
 		seed, _ := testenv.Seed(t)
 		random := rand.New(rand.NewPCG(seed, 0))
 		anyPort := testnet.OwnPort(t, network)
-		env := []string{restless}
-		if !testenv.Anchored(network) {
-			env = nil
+		var env []string
+		if testenv.Anchored(network) {
+			testenv.NeedRandomMoves(t)
+			env = []string{restless}
 		}
 		start := func(t *testing.T) remote { return startAs(t, testenv.Spec{Env: env}) }
 		server, client := start(t), start(t)

@@ -92,7 +92,7 @@ func TestReadsThroughTheDescriptorStayOnTheFastPath(t *testing.T) {
 
 func TestDescriptorIsReadWhileTheStreamMoves(t *testing.T) {
 	testenv.AnchoredTransports(t, func(t *testing.T, network string) {
-		t.Setenv("SDPNET_TEST_MOVE", "")
+		defer testenv.SetMoves(testenv.Ordinary)()
 		l := testnet.Listen(t, network)
 		a := testnet.Dial(t, network, l.Addr().String())
 		b := testnet.Accept(t, l)
@@ -225,7 +225,7 @@ func TestFileIsTheRestOfTheStream(t *testing.T) {
 
 func TestFileRightAfterAccept(t *testing.T) {
 	testenv.AnchoredTransports(t, func(t *testing.T, network string) {
-		t.Setenv("SDPNET_TEST_MOVE", "")
+		defer testenv.SetMoves(testenv.Ordinary)()
 		l := testnet.Listen(t, network)
 		a := testnet.Dial(t, network, l.Addr().String())
 		write(t, a, "request")

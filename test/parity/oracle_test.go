@@ -53,7 +53,8 @@ func TestOracle(t *testing.T) {
 		}
 		if testenv.Anchored(network) {
 			t.Run("moving at random", func(t *testing.T) {
-				t.Setenv("SDPNET_TEST_MOVE", "random")
+				testenv.NeedRandomMoves(t)
+				defer testenv.SetMoves(testenv.Random)()
 				runOracle(t, network, sdpnet.Options{}, scripts, false)
 			})
 		}

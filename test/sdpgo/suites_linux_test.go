@@ -125,7 +125,7 @@ func (s suite) run(t *testing.T, with, setting, filter string) outcome {
 	require.NoError(t, err)
 	totals := filepath.Join(t.TempDir(), "totals")
 	cmd := command(s.dir, []string{setting, totalsVariable + "=" + totals}, slices.Concat(
-		[]string{with, "test", s.pkg, "-json", "-vet=off", "-count=1", filter},
+		[]string{with, "test", s.pkg, "-tags=sdpnet_moves", "-json", "-vet=off", "-count=1", filter},
 		[]string{"-exec", fmt.Sprintf("%s --net '%s'", testenv.Program(t, "unshare"), self)}, s.flags)...)
 	cmd.Stderr = t.Output()
 	out, runErr := cmd.Output()

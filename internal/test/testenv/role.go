@@ -17,6 +17,7 @@ type Role func(args []string) error
 // Main is the body of a TestMain. It runs the tests, after [AwaitFastPaths], or
 // in a process that a test started, that process's role. It does not return.
 func Main(m *testing.M, roles map[string]Role) {
+	SetMoves(os.Getenv(moveVariable))
 	name := os.Getenv(roleVariable)
 	if name == "" {
 		AwaitFastPaths()

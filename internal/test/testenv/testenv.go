@@ -1,7 +1,8 @@
 // Package testenv tells tests what the machine offers (an RDMA device, root,
 // other programs) and runs the test binary again as a second process.
 //
-// It imports nothing else of this module, so any package's tests can use it.
+// Of this module it imports only package config, so the tests of any package above
+// that one can use it.
 //
 // These environment variables steer it:
 //
@@ -10,11 +11,11 @@
 //	SDPNET_TEST_EMULATED      1: the machine is emulated, so tests do less work
 //	SDPNET_TEST_LONG          1: run the long forms
 //	SDPNET_TEST_SEED          the seed of a randomized test to replay
+//	SDPNET_TEST_MOVE          eager: streams move at once; random: and then to and fro
 //	CI                        true: missing root or a missing program fails a test
 package testenv
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -98,14 +99,6 @@ func AllTransports(t *testing.T, f func(t *testing.T, network string)) {
 func AnchoredTransports(t *testing.T, f func(t *testing.T, network string)) {
 	t.Helper()
 	each(t, f, AnchoredSHM, AnchoredRDMA, "tcp")
-}
-
-// MoveEagerly has the anchored streams of this process and its children pair at
-// once, unless SDPNET_TEST_MOVE says otherwise.
-func MoveEagerly() {
-	if err := os.Setenv("SDPNET_TEST_MOVE", cmp.Or(os.Getenv("SDPNET_TEST_MOVE"), "eager")); err != nil {
-		panic(err)
-	}
 }
 
 // FastTransports is [Transports] without tcp.
