@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"runtime"
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/config"
@@ -91,19 +90,4 @@ func (s *listedStream) SetOption(level, name, value int, set func() error) error
 		}
 		return set()
 	})
-}
-
-// RawControl refuses one caller. To copy from a *net.TCPConn, the first release of
-// this library reads inside Control, where the stream's bytes are not. It copies in
-// the ordinary way if this function of its own cannot see the descriptor.
-func (s *listedStream) RawControl(f func(fd uintptr)) error {
-	var callers [3]uintptr
-	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers[:])])
-	for more := true; more; {
-		var frame runtime.Frame
-		if frame, more = frames.Next(); frame.Function == "github.com/sdpnet/sdpnet.rawStream" {
-			return errors.ErrUnsupported
-		}
-	}
-	return s.Stream.RawControl(f)
 }

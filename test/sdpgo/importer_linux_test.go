@@ -6,9 +6,7 @@ import (
 	"encoding/json"
 	"io"
 	"os/exec"
-	"path/filepath"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -26,7 +24,7 @@ type importerReport struct {
 
 // relayThrough sends a payload each way through an importer, once the connection to
 // its hooked listener is on shared memory.
-func relayThrough(t *testing.T, program, way, ownNetwork string) (report importerReport) {
+func relayThrough(t *testing.T, program, way string) (report importerReport) {
 	cmd := exec.CommandContext(t.Context(), program, way)
 	cmd.Stderr = t.Output()
 	input, err := cmd.StdinPipe()
@@ -40,8 +38,8 @@ func relayThrough(t *testing.T, program, way, ownNetwork string) (report importe
 	require.NoError(t, said.Decode(&addresses))
 
 	var ends [2]sdpnet.Conn
-	for i, network := range []string{"tcp", ownNetwork} {
-		c, err := sdpnet.Dial(network, addresses[i])
+	for i, address := range addresses {
+		c, err := sdpnet.Dial("tcp", address)
 		require.NoError(t, err)
 		defer c.Close()
 		require.NoError(t, c.SetDeadline(time.Now().Add(2*testenv.Patience())))
@@ -72,7 +70,7 @@ var importer = buildOnce("./testdata/importer", sdpgo)
 func TestProgramThatImportsTheLibrary(t *testing.T) {
 	for _, way := range []string{"Listen", "Upgrade"} {
 		t.Run(way, func(t *testing.T) {
-			r := relayThrough(t, importer(t), way, "tcp")
+			r := relayThrough(t, importer(t), way)
 			assert.Equal(t, sdpnet.SHM, r.Transport)
 			assert.Greater(t, r.Hooked.Paths.SHM.Received, uint64(payloadSize))
 			assert.NotEmpty(t, r.Hooked.Moves)
@@ -85,17 +83,4 @@ func TestProgramThatImportsTheLibrary(t *testing.T) {
 			assert.Equal(t, "the peer dialed without it", r.Plain.PassedOver[0].Cause)
 		})
 	}
-}
-
-func TestProgramThatImportsTheReleasedLibrary(t *testing.T) {
-	needSlowTests(t)
-	released := run(t, ".", nil, "../../scripts/released", "source")
-	dir := folderOf(t, fstest.MapFS{
-		"main.go": {Data: read(t, "testdata/importer/main.go")},
-		"go.work": text("go 1.26.0\nuse .\nuse " + released),
-		"go.mod":  text("module example.test/importer\n\ngo 1.26.0\n"),
-	})
-	run(t, dir, nil, sdpgo(t), "build")
-	r := relayThrough(t, filepath.Join(dir, "importer"), "Listen", "shm")
-	assert.Equal(t, sdpnet.SHM, r.Own.Transport)
 }

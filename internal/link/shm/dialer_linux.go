@@ -60,7 +60,7 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *D
 	}
 	var seg *segment
 	if err == nil {
-		seg, err = offerSegment(fd, agreed, func(first *segment) { first.header.sides[listener].announcement.Store(1) })
+		seg, err = offerSegment(fd, func(first *segment) { first.header.sides[listener].announcement.Store(1) })
 		if errors.Is(err, unix.EPIPE) {
 			err = ErrRetired
 		}
@@ -108,15 +108,15 @@ func (s *socket) receiveWithin(ctx context.Context, p []byte, patience time.Dura
 }
 
 // offerSegment makes a segment and sends it, once announce has counted it.
-func offerSegment(sock int, agreed terms, announce func(*segment)) (*segment, error) {
-	seg, fd, err := newSegment(agreed.segmentSize())
+func offerSegment(sock int, announce func(*segment)) (*segment, error) {
+	seg, fd, err := newSegment()
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(fd)
 	announce(seg)
 	if err := send(sock, []byte{tokenSegment}, fd); err != nil {
-		seg.unmap(agreed.segmentSize())
+		seg.unmap()
 		return nil, err
 	}
 	return seg, nil

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"fmt"
 	"net/netip"
 
 	"github.com/sdpnet/sdpnet/internal/config"
@@ -28,21 +29,17 @@ type Route struct {
 
 // terms is what the two ends agree on in the handshake.
 type terms struct {
-	layout uint8
-	lanes  [2]int // by side; at least 1
+	lanes [2]int // by side; at least 1
 }
 
-func agree(layout, dialerLanes, listenerLanes uint8) terms {
-	if layout == 1 {
-		return terms{layout, [2]int{1, 1}}
-	}
-	return terms{layout, [2]int{max(int(dialerLanes), 1), max(int(listenerLanes), 1)}}
+func agree(dialerLanes, listenerLanes uint8) terms {
+	return terms{[2]int{max(int(dialerLanes), 1), max(int(listenerLanes), 1)}}
 }
 
-// appendGreeting encodes the dialer's first message.
+// appendGreeting encodes the dialer's first message, with a range of one layout.
 func appendGreeting(b []byte, r Route, lanes uint8) []byte {
 	b = append(b, magic...)
-	b = append(b, oldestLayout, newestLayout, lanes, 0)
+	b = append(b, layout, layout, lanes, 0)
 	src, dst := r.Source.As16(), r.Destination.As16()
 	return append(append(b, src[:]...), dst[:]...)
 }
@@ -52,31 +49,27 @@ func parseGreeting(b *[greetingLen]byte, lanes uint8) (Route, terms, config.Refu
 	if string(b[:4]) != magic {
 		return Route{}, terms{}, config.RefusedMalformed
 	}
-	layout := min(b[5], newestLayout)
-	if layout < max(b[4], oldestLayout) {
+	if layout < b[4] || layout > b[5] {
 		return Route{}, terms{}, config.RefusedVersion
 	}
 	return Route{
 		Source:      netip.AddrFrom16([16]byte(b[8:])).Unmap(),
 		Destination: netip.AddrFrom16([16]byte(b[24:])).Unmap(),
-	}, agree(layout, b[6], lanes), 0
+	}, agree(b[6], lanes), 0
 }
 
 // appendWelcome encodes the listener's consent.
 func appendWelcome(b []byte, agreed terms, sharedPort bool) []byte {
-	var flags, lanes byte
+	var flags byte
 	if sharedPort {
 		flags = flagSharedPort
 	}
-	if agreed.layout > 1 {
-		lanes = byte(agreed.lanes[listener])
-	}
-	return append(append(b, magic...), agreed.layout, 0, flags, lanes)
+	return append(append(b, magic...), layout, 0, flags, byte(agreed.lanes[listener]))
 }
 
 // appendRefusal encodes the listener's other answer.
 func appendRefusal(b []byte, why config.Refusal) []byte {
-	return append(append(b, magic...), oldestLayout, byte(why), 0, 0)
+	return append(append(b, magic...), layout, byte(why), 0, 0)
 }
 
 // parseWelcome decodes the answer to a greeting that asked for that many lanes.
@@ -84,10 +77,11 @@ func parseWelcome(b *[welcomeLen]byte, lanes uint8) (agreed terms, sharedPort bo
 	switch {
 	case string(b[:4]) != magic:
 		return terms{}, false, config.RefusedMalformed
+	case b[5] == byte(config.RefusedVersion), b[5] == 0 && b[4] != layout:
+		return terms{}, false, fmt.Errorf("%w: it takes shared-memory layouts from %d, but not this end's %d",
+			config.RefusedVersion, b[4], layout)
 	case b[5] != 0:
 		return terms{}, false, config.Refusal(b[5])
-	case b[4] < oldestLayout || b[4] > newestLayout:
-		return terms{}, false, config.RefusedVersion
 	}
-	return agree(b[4], lanes, b[7]), b[6]&flagSharedPort != 0, nil
+	return agree(lanes, b[7]), b[6]&flagSharedPort != 0, nil
 }

@@ -93,11 +93,11 @@ func checkWorks(t testing.TB, r *rig) {
 }
 
 func TestSegmentCannotBeResized(t *testing.T) {
-	seg, fd, err := newSegment(wholeSegment)
+	seg, fd, err := newSegment()
 	require.NoError(t, err)
-	defer seg.unmap(wholeSegment)
+	defer seg.unmap()
 	defer unix.Close(fd)
-	require.NoError(t, checkSegment(fd, wholeSegment))
+	require.NoError(t, checkSegment(fd))
 	require.ErrorIs(t, unix.Ftruncate(fd, 0), unix.EPERM)
 	require.ErrorIs(t, unix.Ftruncate(fd, int64(2*wholeSegment)), unix.EPERM)
 }
@@ -122,10 +122,10 @@ func TestBadListenerIsRefused(t *testing.T) {
 		bell    int
 		want    error
 	}{
-		"no bell":       {"sdpm\x01\x00\x00\x00", -1, unix.EPROTO},
-		"file for bell": {"sdpm\x01\x00\x00\x00", memfd(t, 1, 0), unix.EPROTO},
+		"no bell":       {"sdpm\x02\x00\x00\x00", -1, unix.EPROTO},
+		"file for bell": {"sdpm\x02\x00\x00\x00", memfd(t, 1, 0), unix.EPROTO},
 		"version":       {"sdpm\x09\x00\x00\x00", -1, config.RefusedVersion},
-		"refusal":       {"sdpm\x01\x04\x00\x00", -1, config.RefusedAddress},
+		"refusal":       {"sdpm\x02\x04\x00\x00", -1, config.RefusedAddress},
 		"not ours":      {"HTTP/1.1", -1, config.RefusedMalformed},
 		"short":         {"sdp", -1, io.ErrUnexpectedEOF},
 	} {

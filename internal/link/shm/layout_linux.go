@@ -2,13 +2,8 @@ package shm
 
 import "sync/atomic"
 
-// A layout version names everything in this file, and the trunk's handshake.
-// Version 2 adds lanes and status.roomAt, in what version 1 leaves unused, and
-// wide rings at the end of each segment.
-const (
-	oldestLayout = 1
-	newestLayout = 2
-)
+// layout is the version of everything in this file, and of the trunk's handshake.
+const layout = 2
 
 const (
 	lineSize = 64
@@ -55,7 +50,7 @@ type segment struct {
 	_        [pageAlign/2 - slotsPerSegment*controlSize]byte
 	cells    [slotsPerSegment][2][cellCount]cell // by writer
 	bulk     [slotsPerSegment][2][bulkSize]byte  // by writer
-	wide     [2][wideRings][wideSize]byte        // by writer; not mapped under layout 1
+	wide     [2][wideRings][wideSize]byte        // by writer
 }
 
 const (

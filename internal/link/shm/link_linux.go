@@ -216,7 +216,7 @@ func (l *Link) Next() ([]byte, error) {
 		return c.inline[:n:n], nil
 	}
 	ring := l.inBulkRing
-	if wide := n >> wideShift; wide-1 < wideRings && l.trunk.terms.layout > 1 {
+	if wide := n >> wideShift; wide-1 < wideRings {
 		ring, n = bytesOf(&l.slot.block.seg.wide[l.trunk.side.other()][wide-1]), n&(1<<wideShift-1)
 	}
 	size := uint32(len(ring))
@@ -249,7 +249,7 @@ func (l *Link) PeerMark() (read uint64, died bool) {
 // Release implements link.Link.
 func (l *Link) Release(n int) {
 	l.freed += uint32(n)
-	if l.theirs.armed.Load()&armRoom != 0 && l.trunk.terms.layout > 1 && int32(l.theirs.roomAt.Load()-l.freed) > 0 {
+	if l.theirs.armed.Load()&armRoom != 0 && int32(l.theirs.roomAt.Load()-l.freed) > 0 {
 		l.released.Store(l.freed)
 		return // the peer sleeps on, so its Nudge stands
 	}

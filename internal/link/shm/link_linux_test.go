@@ -19,8 +19,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
-// Released peers depend on these numbers. A change needs a new layout version,
-// beside these.
+// Released peers depend on these numbers. A change needs a new layout version.
 func TestLayout(t *testing.T) {
 	var s *segment
 	var c control

@@ -81,7 +81,7 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 	unix.Close(bells[1])
 	var seg *segment
 	if err == nil {
-		seg, err = receiveFirstSegment(ctx, sock, agreed.segmentSize())
+		seg, err = receiveFirstSegment(ctx, sock)
 	}
 	if err != nil {
 		unix.Close(bells[0])
@@ -93,7 +93,7 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 	return t, nil
 }
 
-func receiveFirstSegment(ctx context.Context, sock *socket, size int) (*segment, error) {
+func receiveFirstSegment(ctx context.Context, sock *socket) (*segment, error) {
 	var token [1]byte
 	fd, err := sock.receiveWithin(ctx, token[:], 0)
 	if err != nil {
@@ -103,10 +103,10 @@ func receiveFirstSegment(ctx context.Context, sock *socket, size int) (*segment,
 		return nil, fmt.Errorf("the dialer sent no segment: %w", unix.EPROTO)
 	}
 	defer unix.Close(fd)
-	if err := checkSegment(fd, size); err != nil {
+	if err := checkSegment(fd); err != nil {
 		return nil, err
 	}
-	return mapSegment(fd, size)
+	return mapSegment(fd)
 }
 
 // Retire makes the trunk take no more dials, and end with its last connection.
@@ -132,7 +132,7 @@ func (t *Listener) takeDescriptor(fd int) error {
 		return nil
 	}
 	defer unix.Close(fd)
-	if err := checkSegment(fd, t.terms.segmentSize()); err != nil {
+	if err := checkSegment(fd); err != nil {
 		return err
 	}
 	switch {
@@ -140,7 +140,7 @@ func (t *Listener) takeDescriptor(fd int) error {
 	case len(*t.blocks.Load()) == maxSegments || !quota.take(t.user):
 		t.refuseDials(config.RefusedLimit)
 	default:
-		seg, err := mapSegment(fd, t.terms.segmentSize())
+		seg, err := mapSegment(fd)
 		if err != nil {
 			quota.give(t.user, 1)
 			t.refuseDials(errNoMemory)

@@ -34,7 +34,7 @@ func limitTo(t *testing.T, bytes, mappings int64) {
 func TestMappingsAreLimited(t *testing.T) {
 	limitTo(t, math.MaxInt64, 4*2)
 	r := newRig(t, 0)
-	_, _, err := newSegment(wholeSegment)
+	_, _, err := newSegment()
 	require.ErrorIs(t, err, unix.ENOMEM)
 
 	a, b := socketPair(t)

@@ -73,7 +73,7 @@ func (t *Dialer) grow() (*slot, error) {
 	if segments == maxSegments {
 		return nil, config.RefusedLimit
 	}
-	seg, err := offerSegment(t.sock.fd, t.terms, func(*segment) { t.theirs.announcement.Store(uint32(segments + 1)) })
+	seg, err := offerSegment(t.sock.fd, func(*segment) { t.theirs.announcement.Store(uint32(segments + 1)) })
 	if err != nil {
 		return nil, err
 	}

@@ -89,7 +89,7 @@ func (l *Link) advanceTail() {
 // A reader that took a whole ring while its writer slept would have taken more.
 func (l *Link) widen() {
 	r, b := &l.ring, l.slot.block
-	if r.size != bulkSize || r.wide != 0 || l.trunk.terms.layout == 1 {
+	if r.size != bulkSize || r.wide != 0 {
 		return
 	}
 	free := bits.TrailingZeros32(^b.wideTaken.Load())

@@ -14,28 +14,21 @@ const (
 	sizeSeals    = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 )
 
-func (t terms) segmentSize() int {
-	if t.layout == 1 {
-		return int(unsafe.Offsetof(segment{}.wide))
-	}
-	return wholeSegment
-}
-
 var errNearLimit = fmt.Errorf("too near a limit on this process's memory: %w", unix.ENOMEM)
 
 // newSegment makes and maps a segment. The caller closes the descriptor.
-func newSegment(size int) (*segment, int, error) {
+func newSegment() (*segment, int, error) {
 	fd, err := unix.MemfdCreate("sdpnet", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, -1, os.NewSyscallError("memfd_create", err)
 	}
 	var s *segment
-	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(size))); err == nil {
+	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(wholeSegment))); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, sizeSeals|unix.F_SEAL_SEAL)
 		err = os.NewSyscallError("seal", err)
 	}
 	if err == nil {
-		s, err = mapSegment(fd, size)
+		s, err = mapSegment(fd)
 	}
 	if err != nil {
 		unix.Close(fd)
@@ -46,7 +39,7 @@ func newSegment(size int) (*segment, int, error) {
 
 // checkSegment makes sure that no access to a mapping of the peer's descriptor
 // can fault or wait on a file system.
-func checkSegment(fd, size int) error {
+func checkSegment(fd int) error {
 	// Only memory files have seals, so nothing below can block.
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	if err != nil || seals&sizeSeals != sizeSeals {
@@ -57,30 +50,30 @@ func checkSegment(fd, size int) error {
 		return fmt.Errorf("the segment is not on tmpfs: %w", unix.EPROTO)
 	}
 	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil || st.Size != int64(size) {
-		return fmt.Errorf("the segment has %d bytes, not %d: %w", st.Size, size, unix.EPROTO)
+	if err := unix.Fstat(fd, &st); err != nil || st.Size != int64(wholeSegment) {
+		return fmt.Errorf("the segment has %d bytes, not %d: %w", st.Size, wholeSegment, unix.EPROTO)
 	}
 	return nil
 }
 
-func mapSegment(fd, size int) (*segment, error) {
+func mapSegment(fd int) (*segment, error) {
 	if !admitSegment() {
 		return nil, errNearLimit
 	}
-	p, err := unix.MmapPtr(fd, 0, nil, uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	p, err := unix.MmapPtr(fd, 0, nil, uintptr(wholeSegment), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		releaseSegment()
 		return nil, os.NewSyscallError("mmap", err)
 	}
 	// The mapping is sparse. Huge pages or a core dump would fill it.
-	b := unsafe.Slice((*byte)(p), size)
+	b := unsafe.Slice((*byte)(p), wholeSegment)
 	_ = unix.Madvise(b, unix.MADV_NOHUGEPAGE)
 	_ = unix.Madvise(b, unix.MADV_DONTDUMP)
 	return (*segment)(p), nil
 }
 
-func (s *segment) unmap(size int) {
-	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(size))
+func (s *segment) unmap() {
+	_ = unix.MunmapPtr(unsafe.Pointer(s), uintptr(wholeSegment))
 	releaseSegment()
 }
 

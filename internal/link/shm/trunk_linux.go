@@ -315,7 +315,7 @@ func (t *trunk) tidy() {
 func (t *trunk) free() {
 	blocks := *t.blocks.Load()
 	for _, b := range blocks {
-		b.seg.unmap(t.terms.segmentSize())
+		b.seg.unmap()
 		for i := range b.slots {
 			ringBytes.Add(-int64(b.slots[i].takeLeftover().bytes())) // the peer may still read the pages
 		}

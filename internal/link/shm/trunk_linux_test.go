@@ -151,29 +151,25 @@ func TestEmptyTrunkEnds(t *testing.T) {
 }
 
 func TestBlockedWriterIsWokenForABatch(t *testing.T) {
-	for layout, want := range map[uint8]int{1: 1, 2: 5} {
-		r := newRig(t, 0)
-		c, s := r.connect(t)
-		until(t, "the trunk sleeps", r.listener.asleep)
-		r.listener.terms.layout = layout
-		for b := c.link.Reserve(maxMessage); b != nil; b = c.link.Reserve(maxMessage) {
-			c.link.Commit(len(b), false)
-		}
-		c.link.Nudge()
-		require.True(t, c.link.Arm(link.Room))
-		released := 0
-		for ; c.link.ours.armed.Load()&armRoom != 0; released++ {
-			require.Equal(t, link.PeerWaiting, s.link.Pressure())
-			_, err := s.link.Next()
-			require.NoError(t, err)
-			s.link.Release(1)
-		}
-		require.Equal(t, want, released, "layout %d", layout)
-		require.Equal(t, link.Relaxed, s.link.Pressure())
-		r.listener.terms.layout = newestLayout
-		c.link.Close(link.Graceful)
-		s.link.Close(link.Graceful)
+	r := newRig(t, 0)
+	c, s := r.connect(t)
+	until(t, "the trunk sleeps", r.listener.asleep)
+	for b := c.link.Reserve(maxMessage); b != nil; b = c.link.Reserve(maxMessage) {
+		c.link.Commit(len(b), false)
 	}
+	c.link.Nudge()
+	require.True(t, c.link.Arm(link.Room))
+	released := 0
+	for ; c.link.ours.armed.Load()&armRoom != 0; released++ {
+		require.Equal(t, link.PeerWaiting, s.link.Pressure())
+		_, err := s.link.Next()
+		require.NoError(t, err)
+		s.link.Release(1)
+	}
+	require.Equal(t, 5, released)
+	require.Equal(t, link.Relaxed, s.link.Pressure())
+	c.link.Close(link.Graceful)
+	s.link.Close(link.Graceful)
 }
 
 func TestLanesSpreadTheReadySet(t *testing.T) {
