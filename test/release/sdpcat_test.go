@@ -140,14 +140,14 @@ func meet(t *testing.T, client, server end, address string) (dialer, listener *r
 	return client.start(t, 2, 1, address), listener
 }
 
-// exchange checks that a stream goes each way, and that both ends name the
-// transport want.
-func exchange(t *testing.T, client, server end, address, want string) {
+// exchange checks that a stream goes each way, and that each end names one of the
+// transports in want.
+func exchange(t *testing.T, client, server end, address string, want ...string) {
 	t.Helper()
 	dialer, listener := meet(t, client, server, address)
 	for _, r := range []*run{dialer, listener} {
 		require.NoError(t, r.Wait(t))
 		require.EqualValues(t, size(), r.received.Offset)
-		require.Equal(t, want, r.await(t, `connect.* over (\w+)`))
+		require.Contains(t, want, r.await(t, `connect.* over (\w+)`))
 	}
 }

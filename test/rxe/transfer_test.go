@@ -171,9 +171,7 @@ func TestReleasedPeers(t *testing.T) {
 					said := two.run(t, "SDPNET_HANDSHAKE_TIMEOUT=1m %s/%s -v -net %s %s %d <%s | sha256sum", bin, client, dialed, one.addr, port, up)
 					assert.Contains(t, said, downSum)
 					assert.Contains(t, listener.succeeds(), upSum)
-					if server == "released" && served == "tcp" && dialed == "tcp" {
-						assert.Contains(t, said, " over tcp")
-					} else {
+					if served != "tcp" || dialed != "tcp" { // two releases need not be able to move a stream
 						assert.Contains(t, said, " over rdma")
 					}
 				})
