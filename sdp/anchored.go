@@ -3,8 +3,10 @@ package sdp
 import (
 	"encoding/binary"
 	"slices"
+	"sync/atomic"
 	"time"
 
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
 )
 
@@ -29,7 +31,7 @@ const (
 // anchored stream. A link that ends is then no verdict on the stream, so the
 // engine leaves TCP's habits at the end to the anchor.
 type anchoring struct {
-	changed func() // runs on a goroutine of its own after a note, an Ack or the link's end
+	changed atomic.Pointer[func()] // runs on a goroutine of its own after a note, an Ack or the link's end
 
 	writesElsewhere bool // our direction has ended here, but goes on on the anchor
 
@@ -53,8 +55,11 @@ type receipt struct {
 
 // announce tells the stream to look at the link.
 func (a *anchoring) announce() {
-	if a != nil {
-		go a.changed()
+	if a == nil {
+		return
+	}
+	if changed := a.changed.Load(); changed != nil {
+		go (*changed)()
 	}
 }
 
@@ -138,10 +143,34 @@ func (c *Conn) sendAcks() (want link.Want) {
 	return want
 }
 
-// carrier is a Conn as a link.Carrier. It keeps those methods out of Conn's own.
-type carrier struct{ c *Conn }
+// Leg is the engine on one link of an anchored stream. It is a link.Carrier.
+type Leg struct{ c *Conn }
 
-func (k carrier) TryWrite(p []byte) bool {
+// OpenLeg is Open for a link of an anchored stream.
+func OpenLeg(l link.Link, ours, theirs Hello, cfg *config.Config) *Leg {
+	_, remote := l.(link.Remote)
+	return &Leg{open(l, ours, theirs, cfg, &anchoring{remote: remote})}
+}
+
+// OnChange has f run on a new goroutine after each later note, and at the link's end.
+func (k *Leg) OnChange(f func()) { k.c.anchored.changed.Store(&f) }
+
+// Conn reads and writes the link's bytes.
+func (k *Leg) Conn() *Conn { return k.c }
+
+// Remote reports whether the link leads to another host.
+func (k *Leg) Remote() bool { return k.c.anchored.remote }
+
+// Ended reports whether no message will move again.
+func (k *Leg) Ended() bool { return k.State().Gone }
+
+// SetKeepAlive probes a remote peer after each idle period. Zero means never.
+func (k *Leg) SetKeepAlive(idle time.Duration) { _ = k.c.SetKeepAlive(idle) }
+
+// Close gives the link back.
+func (k *Leg) Close() { _ = k.c.Close() }
+
+func (k *Leg) TryWrite(p []byte) bool {
 	raceRelease()
 	c := k.c
 	var start time.Time
@@ -158,7 +187,7 @@ func (k carrier) TryWrite(p []byte) bool {
 	return sent
 }
 
-func (k carrier) SendNote(n link.Note) bool {
+func (k *Leg) SendNote(n link.Note) bool {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -181,7 +210,7 @@ func (k carrier) SendNote(n link.Note) bool {
 	return true
 }
 
-func (k carrier) NextNote() (n link.Note, ok bool) {
+func (k *Leg) NextNote() (n link.Note, ok bool) {
 	c, a := k.c, k.c.anchored
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -193,7 +222,7 @@ func (k carrier) NextNote() (n link.Note, ok bool) {
 	return n, ok
 }
 
-func (k carrier) State() link.CarrierState {
+func (k *Leg) State() link.CarrierState {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -209,13 +238,13 @@ func (k carrier) State() link.CarrierState {
 	}
 }
 
-func (k carrier) Acked() uint64 {
+func (k *Leg) Acked() uint64 {
 	k.c.mu.Lock()
 	defer k.c.mu.Unlock()
 	return k.c.ackedBytes()
 }
 
-func (k carrier) AskForAck() {
+func (k *Leg) AskForAck() {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -226,14 +255,14 @@ func (k carrier) AskForAck() {
 	}
 }
 
-func (k carrier) EndWrites(goOn bool) {
+func (k *Leg) EndWrites(goOn bool) {
 	k.c.mu.Lock()
 	k.c.anchored.writesElsewhere = goOn
 	k.c.mu.Unlock()
 	_ = k.c.CloseWrite() // fails only if the link has ended
 }
 
-func (k carrier) Cut(err error) {
+func (k *Leg) Cut(err error) {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()

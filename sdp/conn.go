@@ -49,7 +49,11 @@ type Conn struct {
 // Open starts a stream on l, whose handshake exchanged ours and theirs. The
 // Conn owns l from now on.
 func Open(l link.Link, ours, theirs Hello, cfg *config.Config) *Conn {
-	c := &Conn{link: l, win: newWindow(ours.Buffers, theirs.Buffers)}
+	return open(l, ours, theirs, cfg, nil)
+}
+
+func open(l link.Link, ours, theirs Hello, cfg *config.Config, anchored *anchoring) *Conn {
+	c := &Conn{link: l, anchored: anchored, win: newWindow(ours.Buffers, theirs.Buffers)}
 	c.sleeper, _ = l.(link.Sleeper)
 	if w, ok := l.(link.ReadTracker); ok {
 		c.in.mark = w.ReadMark()
@@ -61,9 +65,6 @@ func Open(l link.Link, ours, theirs Hello, cfg *config.Config) *Conn {
 	c.out.maxPayload = int(min(theirs.RecvSize, maxMessage)) - headerLen
 	c.grow.allowed = ours.caps&theirs.caps&capGrow != 0
 	c.zc = newDirect(l, ours.caps&theirs.caps, cfg)
-	if cfg.Carry != nil {
-		c.anchored = &anchoring{remote: c.out.gather.possible, changed: cfg.Carry(carrier{c})}
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.Start(handler{c})

@@ -18,7 +18,7 @@ const (
 
 	// version is the newest protocol version that we speak. Each end announces
 	// its newest and the lower one is used, so any nonzero version is welcome.
-	version = 2
+	version = 3
 )
 
 // capabilities are optional features. One is used only if both ends announce it.
@@ -57,6 +57,9 @@ func NewHello(l link.Link, cfg *config.Config) Hello {
 	}
 	return h
 }
+
+// Current reports whether the Hello's sender has this release's protocol version.
+func (h Hello) Current() bool { return h.version == version }
 
 // AppendRequest appends h as a Hello.
 func (h Hello) AppendRequest(b []byte) []byte {

@@ -207,7 +207,7 @@ func (a *Announcer) Accepted(c stream.Anchor) (*stream.Stream, *config.Misses) {
 	switch {
 	case markLocal.isIn(hops) && a.cfg.Allowed.Has(config.SHM):
 		way := &shmAcceptor{shmEnds{a.ns, local, remote, a.cfg}}
-		return stream.New(c, stream.Config{Settings: a.cfg, Way: way, Check: way.check}), &noMisses
+		return newStream(c, Config{Settings: a.cfg, Way: way, Check: way.check}), &noMisses
 	case markRDMA.isIn(hops):
 		if s := a.acceptedRDMA(c, remote); s != nil {
 			return s, &config.Misses{config.SHM: misses[config.SHM]}

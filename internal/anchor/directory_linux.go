@@ -91,12 +91,12 @@ type directoryWay struct {
 
 func (directoryWay) Transport() config.Transport { return config.SHM }
 
-func (w directoryWay) start(a stream.Anchor, dialed bool, way stream.Way) *stream.Stream {
-	cfg := stream.Config{Settings: w.cfg, Way: way, Dialed: dialed, Greeted: true}
+func (w directoryWay) start(a stream.Anchor, dialed bool, way Way) *stream.Stream {
+	cfg := Config{Settings: w.cfg, Way: way, Dialed: dialed, Greeted: true}
 	if !w.peer.recall().shares {
 		cfg.Doubt = errNotYetShared
 	}
-	return stream.New(a, cfg)
+	return newStream(a, cfg)
 }
 
 // directoryDialer is the dialer's way through the directory. It waits.
@@ -105,13 +105,13 @@ type directoryDialer struct {
 	local netip.AddrPort
 }
 
-func (d *directoryDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (d *directoryDialer) Meet(ctx context.Context) (m Meeting, err error) {
 	socket, err := createSocketFile(d.cfg.Rendezvous, d.local)
 	if err != nil {
 		return m, explainDirectory(err)
 	}
 	fd, err := socket.acceptOne(ctx)
-	if errors.Is(err, stream.ErrNobodyCame) {
+	if errors.Is(err, ErrNobodyCame) {
 		return m, fmt.Errorf("%w: %w", errNotInDirectory, err)
 	} else if err != nil {
 		return m, explainDirectory(err)
@@ -143,10 +143,10 @@ type directoryAcceptor struct {
 	remote netip.AddrPort
 }
 
-func (a *directoryAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (a *directoryAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
 	fd, opened, err := connectToSocketFile(a.cfg.Rendezvous, a.remote)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EAGAIN) {
-		return m, fmt.Errorf("%w: %w", errNotInDirectory, stream.ErrNotYet)
+		return m, fmt.Errorf("%w: %w", errNotInDirectory, ErrNotYet)
 	} else if err != nil {
 		return m, explainDirectory(err)
 	}
@@ -156,7 +156,7 @@ func (a *directoryAcceptor) Meet(ctx context.Context) (m stream.Meeting, err err
 	defer release()
 	binding, err := agreeOnBinding(file, opened.id, false)
 	if opened.close(); err != nil {
-		return m, stream.ErrNotYet // it has just stopped waiting
+		return m, ErrNotYet // it has just stopped waiting
 	}
 	cred, err := peerProcess(file)
 	if err != nil {

@@ -13,9 +13,9 @@ import (
 type hopMark int
 
 const (
-	markLocal     hopMark = 131 // which passes no router
-	markRDMA      hopMark = 159
-	markDirectory hopMark = 191
+	markLocal     hopMark = 132 // which passes no router
+	markRDMA      hopMark = 175
+	markDirectory hopMark = 223
 
 	maxRouters = 15 // on the way, each of which takes one off
 )

@@ -45,5 +45,5 @@ func (a *Announcer) acceptedRDMA(c stream.Anchor, remote netip.AddrPort) *stream
 	if !a.cfg.Allowed.Has(config.RDMA) || remote.Addr().IsLoopback() || rdmacm.Check() != nil {
 		return nil
 	}
-	return stream.New(c, stream.Config{Settings: a.cfg, Greeted: true, Way: &rdmaAcceptor{rdmaEnds: newRDMAEnds(c, a.cfg)}})
+	return newStream(c, Config{Settings: a.cfg, Greeted: true, Way: &rdmaAcceptor{rdmaEnds: newRDMAEnds(c, a.cfg)}})
 }

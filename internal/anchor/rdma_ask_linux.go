@@ -70,7 +70,7 @@ func (p *Plan) prepareRDMA(ctx context.Context, socket syscall.RawConn) error {
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {
 		way := &rdmaDialer{newRDMAEnds(a, p.cfg)}
-		return stream.New(a, stream.Config{Settings: p.cfg, Dialed: true, Greeted: true, Way: way}), nil
+		return newStream(a, Config{Settings: p.cfg, Dialed: true, Greeted: true, Way: way}), nil
 	}
 	return nil
 }

@@ -145,7 +145,7 @@ func (a *rdmaAcceptor) hear(hint [32]byte) {
 	}
 }
 
-func (a *rdmaAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (a *rdmaAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
 	if err := rdmacm.Check(); err != nil {
 		return m, err
 	}
@@ -162,7 +162,7 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
 		}
 		switch {
 		case refused:
-			return m, stream.ErrNotYet
+			return m, ErrNotYet
 		case err == nil || ctx.Err() != nil:
 			return m, err
 		case first == nil:
@@ -172,7 +172,7 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	return m, first
 }
 
-func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m stream.Meeting, err error) {
+func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m Meeting, err error) {
 	cfg := a.settings()
 	wait := func(step func(context.Context) error) error {
 		waiting, cancel := context.WithTimeout(ctx, max(answerWait, min(cfg.HandshakeTimeout, 2*answerWait)))
@@ -196,7 +196,7 @@ func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m stream.Meeting, err
 		e.Close()
 		return m, err
 	}
-	m = stream.Meeting{Link: l, Ours: sdp.NewHello(l, cfg), Adapter: adapterOf(e), Binding: bindingOf(to, e.Local()), Hear: a.hear}
+	m = Meeting{Link: l, Ours: sdp.NewHello(l, cfg), Adapter: adapterOf(e), Binding: bindingOf(to, e.Local()), Hear: a.hear}
 	m.Ours.Port, m.Ours.Nonce, m.Ours.IPv6 = a.local.Port(), plain(a.local.Addr()).As16(), p.to.Is6()
 	err = wait(func(ctx context.Context) error {
 		ack, err := l.Connect(ctx, m.Ours.AppendRequest(nil))
@@ -207,7 +207,7 @@ func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m stream.Meeting, err
 	})
 	if err != nil {
 		l.Close(link.Abandon)
-		return stream.Meeting{}, err
+		return Meeting{}, err
 	}
 	return m, nil
 }
@@ -225,7 +225,7 @@ type rdmaDialer struct{ rdmaEnds }
 // PeerIsPlain is called by the stream. The next dial must ask again.
 func (d *rdmaDialer) PeerIsPlain() { listeners.forget(d.remote) }
 
-func (d *rdmaDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (d *rdmaDialer) Meet(ctx context.Context) (m Meeting, err error) {
 	cfg := d.settings()
 	r, theirs, err := d.awaitKnock(ctx, cfg)
 	if err != nil {
@@ -234,17 +234,17 @@ func (d *rdmaDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	l, err := rdma.NewLink(ctx, r.Endpoint, cfg)
 	if err != nil {
 		if r.Reject(config.RefusedMemory); errors.Is(err, rdmacm.ErrNarrower) {
-			err = stream.ErrNotYet // the acceptor knocks again, with smaller packets
+			err = ErrNotYet // the acceptor knocks again, with smaller packets
 		}
 		return m, err
 	}
-	m = stream.Meeting{
+	m = Meeting{
 		Link: l, Ours: sdp.NewHello(l, cfg), Theirs: theirs, Adapter: adapterOf(r.Endpoint),
 		Binding: bindingOf(netip.AddrPortFrom(r.Local().Addr(), d.local.Port()), r.Remote()),
 	}
 	if err := l.Accept(m.Ours.AppendAck(nil)); err != nil {
 		l.Close(link.Abandon)
-		return stream.Meeting{}, err
+		return Meeting{}, err
 	}
 	for addrs := range slices.Chunk(d.ownAddrs(), 2) {
 		var hint [32]byte
@@ -271,7 +271,7 @@ func (d *rdmaDialer) awaitKnock(ctx context.Context, cfg *config.Config) (*rdmac
 	case <-timeout.C:
 	case <-ctx.Done():
 	}
-	return nil, sdp.Hello{}, stream.ErrNobodyCame
+	return nil, sdp.Hello{}, ErrNobodyCame
 }
 
 // A door is the RDMA port on which dialers wait. Connections to different servers
@@ -315,7 +315,7 @@ func openDoor(local, acceptor netip.AddrPort, cfg *config.Config) (_ <-chan knoc
 	doors.mu.Lock()
 	defer doors.mu.Unlock()
 	if d.waiting[acceptor] != nil {
-		return nil, nil, stream.ErrNotYet // for a connection from another address of ours
+		return nil, nil, ErrNotYet // for a connection from another address of ours
 	}
 	d.waiting[acceptor] = knocks
 	return knocks, func() { d.leave(at, acceptor, knocks) }, nil

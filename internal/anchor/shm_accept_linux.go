@@ -15,20 +15,19 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link/shm"
-	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // shmAcceptor is the acceptor's way to shared memory. It waits.
 type shmAcceptor struct{ shmEnds }
 
-func (a *shmAcceptor) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (a *shmAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
 	peer, err := a.peer()
 	if err != nil {
 		return m, err
 	}
 	if peer.Inode == 0 {
-		return m, fmt.Errorf("the peer has closed: %w", stream.ErrNever)
+		return m, fmt.Errorf("the peer has closed: %w", ErrNever)
 	}
 	fd, err := a.ns.TakeName(unix.SOCK_STREAM, anchorName(peer.Cookie))
 	if err != nil {
@@ -54,7 +53,7 @@ func awaitDialer(ctx context.Context, fd int, peer host.Socket) (file *os.File, 
 	name, closeName := adopt(waiting, fd)
 	defer closeName()
 	raw, _ := name.SyscallConn() // fails only for a nil file
-	for why := stream.ErrNobodyCame; ; {
+	for why := ErrNobodyCame; ; {
 		if raw.Read(func(name uintptr) bool {
 			fd, _, err = unix.Accept4(int(name), unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
 			return !errors.Is(err, unix.EAGAIN)
@@ -81,7 +80,7 @@ var processName = sync.OnceValue(func() (name [16]byte) {
 type ticket struct {
 	user uint32
 	cfg  *config.Config
-	met  chan stream.Meeting // gets one from whoever takes the ticket, with no link if that failed
+	met  chan Meeting // gets one from whoever takes the ticket, with no link if that failed
 }
 
 var tickets = struct {
@@ -104,10 +103,10 @@ var errNotTakenUp = errors.New("the peer did not take up the offer of shared mem
 
 // offerLink makes an offer to a dialer who is user, and waits for its link. If file
 // becomes a trunk, all of that trunk's links have the binding.
-func offerLink(ctx context.Context, file *os.File, user uint32, binding []byte, cfg *config.Config) (m stream.Meeting, err error) {
+func offerLink(ctx context.Context, file *os.File, user uint32, binding []byte, cfg *config.Config) (m Meeting, err error) {
 	var key [16]byte
 	rand.Read(key[:])
-	t := &ticket{user, cfg, make(chan stream.Meeting, 1)}
+	t := &ticket{user, cfg, make(chan Meeting, 1)}
 	tickets.Lock()
 	tickets.open[key] = t
 	tickets.Unlock()
@@ -187,7 +186,7 @@ func (a *ticketTaker) Open(l *shm.Link, hello []byte) config.Refusal {
 	if t == nil {
 		return config.RefusedAddress
 	}
-	m := stream.Meeting{Ours: sdp.NewHello(l, t.cfg), Theirs: theirs, Binding: a.binding}
+	m := Meeting{Ours: sdp.NewHello(l, t.cfg), Theirs: theirs, Binding: a.binding}
 	defer func() { t.met <- m }()
 	if l.Accept(m.Ours.AppendAck(nil), 0) != nil {
 		return config.RefusedMalformed // nobody is listening

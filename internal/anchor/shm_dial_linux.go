@@ -14,7 +14,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/link/shm"
-	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -24,7 +23,7 @@ type shmDialer struct {
 	anchor syscall.RawConn
 }
 
-func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
+func (d *shmDialer) Meet(ctx context.Context) (m Meeting, err error) {
 	var cookie uint64
 	err = host.Control(d.anchor, func(fd int) (err error) {
 		cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_COOKIE)
@@ -41,7 +40,7 @@ func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 	case host.DescriptorsScarce(fd):
 		err = errFewDescriptors
 	case unix.Connect(fd, &unix.SockaddrUnix{Name: anchorName(cookie)}) != nil:
-		err = stream.ErrNotYet
+		err = ErrNotYet
 	}
 	if err != nil {
 		unix.Close(fd)
@@ -54,7 +53,7 @@ func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 		return m, err
 	}
 	if peer.Inode == 0 {
-		return m, stream.ErrNotYet // nobody has accepted, so whoever waits there has no right to
+		return m, ErrNotYet // nobody has accepted, so whoever waits there has no right to
 	}
 	cred, err := credentials(file, peer)
 	if err != nil {
@@ -66,10 +65,10 @@ func (d *shmDialer) Meet(ctx context.Context) (m stream.Meeting, err error) {
 // openOffered reads an acceptor's offer, and opens a link with its ticket. If file
 // becomes a trunk, all of that trunk's links have the binding, which is nil if the
 // kernel has vouched for the acceptor.
-func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, binding []byte, cfg *config.Config) (m stream.Meeting, err error) {
+func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, binding []byte, cfg *config.Config) (m Meeting, err error) {
 	var offer [offerLen]byte
 	if _, err := io.ReadFull(file, offer[:]); err != nil {
-		return m, stream.ErrNotYet // it has just stopped waiting
+		return m, ErrNotYet // it has just stopped waiting
 	}
 	if string(offer[:len(offerMagic)]) != offerMagic {
 		return m, config.RefusedVersion
@@ -81,12 +80,12 @@ func openOffered(ctx context.Context, file *os.File, acceptor *unix.Ucred, bindi
 		m.Binding = t.binding
 	}
 	if errors.Is(err, shm.ErrRetired) || errors.Is(err, config.RefusedAddress) {
-		return m, stream.ErrNotYet
+		return m, ErrNotYet
 	}
 	return m, shm.Explain(err)
 }
 
-func open(ctx context.Context, trunk *shm.Dialer, ticket [16]byte, cfg *config.Config) (m stream.Meeting, err error) {
+func open(ctx context.Context, trunk *shm.Dialer, ticket [16]byte, cfg *config.Config) (m Meeting, err error) {
 	l, err := trunk.Open()
 	if err != nil {
 		return m, err

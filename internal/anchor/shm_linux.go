@@ -72,7 +72,7 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 	}
 	p.start = func(a stream.Anchor) (*stream.Stream, error) {
 		way := &shmDialer{shmEnds{ns, host.AddrPort(a.LocalAddr()), p.remote, p.cfg}, socketOf(a)}
-		cfg := stream.Config{Settings: p.cfg, Dialed: true, Way: way, Check: way.check}
+		cfg := Config{Settings: p.cfg, Dialed: true, Way: way, Check: way.check}
 		if !listener.reached.Load() {
 			if err := way.check(); err != nil {
 				return nil, err
@@ -80,7 +80,7 @@ func (p *Plan) prepareSHM(socket syscall.RawConn) error {
 			listener.reached.Store(true)
 			cfg.Check = nil
 		}
-		return stream.New(a, cfg), nil
+		return newStream(a, cfg), nil
 	}
 	return nil
 }
@@ -109,7 +109,7 @@ func (shmEnds) Transport() config.Transport { return config.SHM }
 func (e shmEnds) peer() (host.Socket, error) {
 	peer, err := e.ns.FindConnected(e.remote, e.local)
 	if errors.Is(err, unix.ENOENT) {
-		return peer, fmt.Errorf("the peer's socket has gone: %w", stream.ErrNever)
+		return peer, fmt.Errorf("the peer's socket has gone: %w", ErrNever)
 	}
 	return peer, explainSHM(err)
 }
@@ -128,7 +128,7 @@ func (e shmEnds) check() error {
 
 func explainSHM(err error) error {
 	if errors.Is(err, host.ErrOtherNamespace) {
-		return fmt.Errorf("%w: %w", err, stream.ErrNever)
+		return fmt.Errorf("%w: %w", err, ErrNever)
 	}
 	return shm.Explain(err)
 }

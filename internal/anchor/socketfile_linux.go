@@ -17,7 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
 // The socket files of a rendezvous directory. Someone else may replace any of them
@@ -184,7 +183,7 @@ func (s socketFile) acceptOne(ctx context.Context) (fd int, err error) {
 		fd, _, err = unix.Accept4(int(listening), unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
 		return !errors.Is(err, unix.EAGAIN)
 	}) != nil {
-		return -1, stream.ErrNobodyCame
+		return -1, ErrNobodyCame
 	}
 	return fd, os.NewSyscallError("accept", err)
 }

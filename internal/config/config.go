@@ -6,8 +6,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"time"
-
-	"github.com/sdpnet/sdpnet/internal/link"
 )
 
 // ZeroCopy chooses how large writes travel over RDMA.
@@ -85,11 +83,6 @@ type Config struct {
 	// NoIWARP keeps dials and listeners off iWARP devices, whose connections are
 	// TCP connections that a plain server would take for its own. Fallback implies it.
 	NoIWARP bool
-
-	// Carry, if it is set, makes the connection a link of an anchored stream. The
-	// engine calls it once, and later calls what it returns, on a new goroutine,
-	// whenever the stream should look at the link.
-	Carry func(link.Carrier) (changed func())
 }
 
 // Patience is how long a dial that has until deadline (zero for no limit) may

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"cmp"
 	"net"
 	"time"
 
@@ -22,7 +21,6 @@ const (
 
 // CloseRead is *net.TCPConn's.
 func (s *Stream) CloseRead() error {
-	s.forgoGreeting()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed.Load() {
@@ -61,11 +59,6 @@ func (s *Stream) CloseWrite() error {
 	if len(o.owed) > 0 {
 		return nil // tend sends the FIN behind them
 	}
-	if s.secret.unsent.Load() && !o.finSent {
-		s.secret.shutAt = cmp.Or(s.secret.shutAt, time.Now())
-		s.tend()
-		return nil
-	}
 	o.finSent = true
 	return bare(s.anchor.CloseWrite())
 }
@@ -86,15 +79,15 @@ func (s *Stream) shutWrite() {
 
 // Close is net.Conn's.
 func (s *Stream) Close() error {
+	s.config.Pairing.Stop()
 	s.mu.Lock()
 	if s.closed.Swap(true) {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
-	s.countEnd()
-	p, l := &s.pairing, s.leg
-	p.stop()
-	if s.detached.Load() || l == nil && !s.config.Greeted && s.history.links == 0 && s.in.held.Load() == 0 {
+	l := s.leg
+	s.stopped = true
+	if s.detached.Load() || l == nil && s.history.links == 0 && s.in.held.Load() == 0 {
 		s.mu.Unlock()
 		return bare(s.anchor.Close())
 	}
@@ -175,7 +168,6 @@ func (s *Stream) hasUnread(l *leg) bool {
 	s.rmu.Lock()
 	defer s.rmu.Unlock()
 	in := &s.in
-	s.awaitAskedGreeting()
 	_, _ = s.read(nil, false)
 	switch {
 	case len(in.ready) > 0:

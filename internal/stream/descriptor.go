@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
-	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 const (
@@ -28,17 +27,17 @@ func (s *Stream) RawControl(f func(fd uintptr)) error {
 		return net.ErrClosed
 	}
 	s.exposed.Store(true)
-	if err := s.raw.Control(f); err != nil {
+	if err := s.user.Control(f); err != nil {
 		return bare(err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	l := s.leg
-	if s.writeShut || l == nil && s.pairing.stopped {
+	if s.writeShut || l == nil && s.stopped {
 		return nil
 	}
 	onLink := l != nil && l.moved && l.cause == nil
-	switch at, err := host.TCPOffsets(s.raw, s.config.Dialed); {
+	switch at, err := s.offsets(); {
 	case err != nil:
 	case at.Ended && onLink && l.remote:
 		s.shutWrite()
@@ -63,7 +62,7 @@ var errWrittenInControl = errors.New("bytes were written inside RawConn.Control 
 // pinSending keeps the sending direction on the anchor from now on. The caller
 // holds mu.
 func (s *Stream) pinSending() {
-	s.pairing.stop()
+	s.stopPairing()
 	switch l := s.leg; {
 	case l == nil:
 		s.history.why = &config.Unavailable{Cause: errPinned.Error()}
@@ -91,7 +90,7 @@ func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 		return err
 	}
 	o := &s.out
-	if s.withholdGreeting(); o.link != nil {
+	if o.link != nil {
 		s.leaveLink(o.link)
 	}
 	if o.shut.Load() {
@@ -101,7 +100,7 @@ func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 		var err error
 		if len(o.owed) > 0 {
 			_, err = s.writeAnchor(nil)
-		} else if err = bare(s.raw.Write(f)); errors.Is(err, os.ErrDeadlineExceeded) {
+		} else if err = bare(s.user.Write(f)); errors.Is(err, os.ErrDeadlineExceeded) {
 			if err = s.timedOut(&s.writing, s.anchor.SetWriteDeadline); o.shut.Load() {
 				s.tend() // the FIN that CloseWrite is waiting to send, which ends f's wait
 			}
@@ -172,7 +171,7 @@ func (s *Stream) anchorIsStream() bool {
 func (s *Stream) rawReadAnchor(f func(fd uintptr) bool) error {
 	s.exposed.Store(true)
 	guarded := false
-	err := bare(s.raw.Read(func(fd uintptr) bool {
+	err := bare(s.user.Read(func(fd uintptr) bool {
 		s.gate.Lock()
 		defer s.gate.Unlock()
 		guarded = s.guarded.Load()
@@ -222,7 +221,6 @@ func (s *Stream) prepareOffer(wait bool) error {
 var (
 	errUnreadInLink = errors.New("bytes that came by the fast path are unread, and the socket cannot give them; read them first")
 	errPeerStays    = errors.New("the peer has not left the fast path in time; it may be stopped")
-	errNoFirstByte  = errors.New("the server's first bytes carry a greeting that must not reach another reader; read one byte first, or dial with only the TCP transport")
 	errStreamBroken = errors.New("the connection has failed, and the socket would not show that")
 )
 
@@ -233,8 +231,8 @@ func (s *Stream) Detach() error {
 		return net.ErrClosed
 	}
 	s.catchUp()
-	if s.secret.awaited.Load() {
-		return errNoFirstByte
+	if err := s.config.Pairing.Settle(); err != nil {
+		return err
 	}
 	start := time.Now()
 	for pause, first := firstKnock, true; ; pause, first = min(2*pause, lastRiskyTick), false {
@@ -266,24 +264,23 @@ func (s *Stream) leaveForGood(first bool) (done bool, err error) {
 	case l != nil && !l.inDone && l.carrier.State().Unread, first && s.in.held.Load() > 0:
 		err = errUnreadInLink
 	case l != nil:
-		s.pairing.stop()
+		s.stopPairing()
 		s.recall(l, errPinned)
 	default:
 		s.pinSending()
 	}
 	done = s.leg == nil
-	mayOwe := (l != nil || s.history.links > 0) && s.config.Way.Transport().Remote()
+	mayOwe := (l != nil || s.history.links > 0) && s.config.Pairing.Transport().Remote()
 	s.mu.Unlock()
 	if err != nil {
 		return false, err
 	}
 	s.exposed.Store(true)
-	if s.secret.unsent.Load() || s.linger.set.Load() || mayOwe {
+	if s.linger.set.Load() || mayOwe {
 		if !s.turn.TryLock() {
 			return false, nil
 		}
 		defer s.turn.Unlock()
-		s.withholdGreeting()
 		s.tend()
 		done = done && len(s.out.owed) == 0
 	}

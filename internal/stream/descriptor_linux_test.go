@@ -77,17 +77,6 @@ func TestShutdownInsideControlBeforeTheMove(t *testing.T) {
 	}, "local", "remote")
 }
 
-func TestDialerThatHasClosedItsReadingAsksForNoGreeting(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
-	s, peer := r.ends[0], r.ends[1]
-	data := noise(1, 2*livelyBytes)
-	require.NoError(t, s.CloseRead())
-	together(t, func() error { return errors.Join(send(s, data, 1, 1000), s.CloseWrite()) },
-		func() error { return errors.Join(expect(peer, data), expectEOF(peer)) })
-	require.Nil(t, r.link(0))
-	require.ErrorIs(t, s.Status().Why, errReadShutUngreeted)
-}
-
 func TestStaleInvitationMovesNothing(t *testing.T) {
 	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	s := r.ends[0]
@@ -120,7 +109,7 @@ func TestWriteBuffersThatHasWrittenEverythingSucceeds(t *testing.T) {
 	ends := connect(t)
 	defer ends[1].Close()
 	anchor := &expiring{Anchor: ends[0]}
-	s := New(anchor, Config{Settings: &config.Config{Log: config.Silent}, Way: hopeless{}, Dialed: true})
+	s := New(anchor, Config{Settings: &config.Config{Log: config.Silent}, Pairing: memPairing{}, Dialed: true})
 	defer func() { require.NoError(t, s.Close()) }()
 	anchor.after = func() { _ = s.SetWriteDeadline(time.Now()) }
 	data := noise(1, scratchLen+1)

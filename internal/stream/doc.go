@@ -4,7 +4,7 @@
 //
 // # Legs
 //
-// A [Way] finds the other end and makes a link to it. The stream's time on one
+// A [Pairing] finds the other end and makes a link to it. The stream's time on one
 // link is a leg, and there is one leg at a time. Each direction uses a leg at most
 // once, and moves by itself:
 //

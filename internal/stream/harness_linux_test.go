@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +9,7 @@ import (
 	"os"
 	"runtime/pprof"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -28,10 +28,7 @@ type rig struct {
 
 	settings config.Config
 	config   func(n int) memlink.Config // of link n, from 0
-	binding  [2][]byte
-	pass     chan Meeting
-	held     chan struct{} // if it is set, the acceptor makes no link until it is closed
-	meetings [2]Meeting    // what each end's meetings have besides their link
+	pairing  atomic.Bool
 
 	mu    sync.Mutex
 	links []*memlink.Pair
@@ -55,14 +52,15 @@ func newRig(t *testing.T, kind string, change func(*rig)) *rig {
 	r := &rig{
 		settings: config.Config{Log: config.Silent, Moves: config.MoveAtOnce, ZeroCopy: k.zeroCopy, ZeroCopyThreshold: 2 << 10},
 		config:   func(int) memlink.Config { return k.link },
-		pass:     make(chan Meeting),
 	}
 	if change != nil {
 		change(r)
 	}
 	for i, c := range connect(t) {
-		r.ends[i] = New(c, Config{Settings: &r.settings, Way: memWay{r, i, k.link.Remote}, Dialed: i == 0, Greeted: k.link.Remote})
+		raw, _ := c.SyscallConn()
+		r.ends[i] = New(c, Config{Settings: &r.settings, Socket: raw, Pairing: memPairing{r, k.link.Remote}, Dialed: i == 0})
 	}
+	memPairing{r: r}.Traffic(0)
 	t.Cleanup(func() {
 		_, _ = r.ends[0].Close(), r.ends[1].Close()
 		r.mu.Lock()
@@ -95,46 +93,51 @@ func (r *rig) link(n int) *memlink.Pair {
 	return r.links[n]
 }
 
-type memWay struct {
+// memPairing gives both ends a link when the dialer has traffic and neither has one.
+type memPairing struct {
 	r      *rig
-	end    int
 	remote bool
 }
 
-func (w memWay) Transport() config.Transport {
+func (w memPairing) Transport() config.Transport {
 	if w.remote {
 		return config.RDMA
 	}
 	return config.SHM
 }
 
-func (w memWay) Meet(ctx context.Context) (Meeting, error) {
-	r := w.r
-	if w.end == 1 {
-		if r.held != nil {
-			<-r.held
-		}
-		select {
-		case m := <-r.pass:
-			return m, nil
-		case <-ctx.Done():
-			return Meeting{}, ErrNobodyCame
+func (memPairing) Begin(*Stream)  {}
+func (memPairing) LinkEnded(bool) {}
+func (memPairing) Settle() error  { return nil }
+func (memPairing) Stop()          {}
+func (memPairing) Why() error     { return nil }
+
+func (w memPairing) Traffic(int) {
+	if w.r != nil && w.r.settings.Moves != config.MoveWhenLively && !w.r.pairing.Swap(true) {
+		go w.r.pair()
+	}
+}
+
+func (r *rig) pair() {
+	defer r.pairing.Store(false)
+	for _, s := range r.ends {
+		s.catchUp()
+		s.mu.Lock()
+		s.review()
+		free := s.leg == nil && !s.stopped
+		s.mu.Unlock()
+		if !free {
+			return
 		}
 	}
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	p := memlink.New(r.config(len(r.links)))
-	ours, theirs := p.End(0), p.End(1)
-	hello, ack := sdp.NewHello(ours, &r.settings), sdp.NewHello(theirs, &r.settings)
-	m := r.meetings
-	m[0].Link, m[0].Ours, m[0].Theirs, m[0].Binding = ours, hello, ack, r.binding[0]
-	m[1].Link, m[1].Ours, m[1].Theirs, m[1].Binding = theirs, ack, hello, r.binding[1]
-	select {
-	case r.pass <- m[1]:
-		r.links = append(r.links, p)
-		return m[0], nil
-	default:
-		return Meeting{}, ErrNotYet
+	r.links = append(r.links, p)
+	r.mu.Unlock()
+	hellos := [2]sdp.Hello{sdp.NewHello(p.End(0), &r.settings), sdp.NewHello(p.End(1), &r.settings)}
+	legs := [2]*sdp.Leg{sdp.OpenLeg(p.End(0), hellos[0], hellos[1], &r.settings), sdp.OpenLeg(p.End(1), hellos[1], hellos[0], &r.settings)}
+	for i, s := range r.ends {
+		_ = s.Attach(Meeting{Leg: legs[i]})
 	}
 }
 

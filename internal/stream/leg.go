@@ -8,20 +8,16 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
-	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // The kinds of note. A kind that we do not know is ignored.
 const (
-	noteChallenge = 1 + iota // Data is a nonce
-	noteProof                // Data answers the nonce
-	noteHint                 // Data is for the Way
-	noteReady                // the sender's peer may move up
-	noteUp                   // at Offset; Data starts with the marker of a resume header
-	noteRecall               // move down; for good if Offset is 1
-	noteClosed               // the sender's program has closed, so resume nothing
+	noteReady  = 16 + iota // the sender's peer may move up
+	noteUp                 // at Offset; Data starts with the marker of a resume header
+	noteRecall             // move down; for good if Offset is 1
+	noteClosed             // the sender's program has closed, so resume nothing
 )
 
 // probeEvery is how often a remote link is tested while something depends on it.
@@ -47,11 +43,9 @@ type leg struct {
 	transport config.Transport
 	remote    bool
 	adapter   string
-	hear      func(hint [32]byte)
 
-	proofs  chan link.Note // for the pairing that is proving the link
-	changed chan struct{}  // for a pairing or a Close that waits
-	tending atomic.Bool    // a goroutine is waiting for turn, to tend the leg
+	changed chan struct{} // for a pairing or a Close that waits
+	tending atomic.Bool   // a goroutine is waiting for turn, to tend the leg
 
 	peerEnded atomic.Bool // the anchor has ended, so the link is probed until it does too
 
@@ -59,9 +53,8 @@ type leg struct {
 	ready    bool // we have said so
 	invited  bool // the peer has
 	recalled bool // we have sent noteRecall
-	since    time.Time
 	watch    watch
-	hints    [][32]byte // the peer's, which can come before we have checked its proof
+	failed   bool
 
 	moved  bool // our direction, at offset
 	offset uint64
@@ -80,17 +73,6 @@ type leg struct {
 }
 
 func (l *leg) used() bool { return l.moved || l.peerMoved }
-
-// passHints gives the Way the peer's hints, once the peer has been proven.
-func (l *leg) passHints() {
-	if !l.ready || l.hear == nil {
-		return
-	}
-	for _, hint := range l.hints {
-		l.hear(hint)
-	}
-	l.hints = nil
-}
 
 // probe has a remote link find out whether it still works, though it is idle.
 func (l *leg) probe(on bool) {
@@ -149,19 +131,11 @@ func (s *Stream) review() {
 
 func (s *Stream) updateGuard() {
 	l := s.leg
-	s.guarded.Store(s.secret.awaited.Load() || l != nil && l.ready && !l.inDone)
+	s.guarded.Store(l != nil && l.ready && !l.inDone)
 }
 
 func (s *Stream) takeNote(l *leg, n link.Note) {
 	switch n.Kind {
-	case noteChallenge, noteProof:
-		select {
-		case l.proofs <- n:
-		default:
-		}
-	case noteHint:
-		l.hints = append(l.hints, n.Data) // the engine bounds the count of notes
-		l.passHints()
 	case noteReady:
 		l.invited = true
 		s.invited.Store(l.ready && !l.outDone && !l.moved)
@@ -181,7 +155,7 @@ func (s *Stream) takeNote(l *leg, n link.Note) {
 		cause := errPeerRecalled
 		if n.Offset == 1 && l.ready {
 			cause = errPeerPinned
-			s.pairing.stop()
+			s.stopPairing()
 		}
 		l.peerLives = true
 		s.quit(l, cause)
@@ -220,7 +194,7 @@ func (s *Stream) linkEnded(l *leg, st link.CarrierState) {
 			cause = syscall.ECONNRESET
 		}
 		s.movedDown(l, cause)
-		s.pairing.linkFailed(time.Since(l.since), s.config.Settings.Moves)
+		l.failed = true
 	}
 }
 
@@ -263,6 +237,7 @@ func (s *Stream) release(l *leg) {
 	s.invited.Store(false)
 	l.watch.stop(s.raw)
 	s.history.retire(l)
+	go s.config.Pairing.LinkEnded(l.failed)
 	_ = l.conn.SetDeadline(time.Time{}) // a call that still comes here must go on to the anchor's
 	go l.conn.Close()                   //nolint:errcheck // nothing depends on it
 }
@@ -270,7 +245,7 @@ func (s *Stream) release(l *leg) {
 // onAnchorEvent is called when something has happened to the anchor that no call
 // of the program may be there to see.
 func (s *Stream) onAnchorEvent(l *leg) {
-	at, err := host.TCPOffsets(s.raw, s.config.Dialed)
+	at, err := s.offsets()
 	failed := hasError(s.raw)
 	s.mu.Lock()
 	switch {

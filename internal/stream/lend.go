@@ -95,5 +95,5 @@ func (s *Stream) TryDrain(use func([]byte) int) (n int) {
 
 // ZeroCopyForced is sdp.Conn's.
 func (s *Stream) ZeroCopyForced() bool {
-	return s.config.Settings.ZeroCopy.Forced() && s.config.Way.Transport().Remote()
+	return s.config.Settings.ZeroCopy.Forced() && s.config.Pairing.Transport().Remote()
 }

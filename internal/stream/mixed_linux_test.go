@@ -150,50 +150,6 @@ func TestCloseAfterDetachLeavesTheSocketAlone(t *testing.T) {
 	}, "local", "remote")
 }
 
-// This is "sdpcat -l </dev/null", which receives a file.
-func TestAcceptorThatHalfClosesFirstStillGetsALink(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) {
-		r.settings.HandshakeTimeout = testenv.Patience()
-		r.held = make(chan struct{})
-	})
-	dialer, acceptor := r.ends[0], r.ends[1]
-	require.NoError(t, acceptor.CloseWrite())
-	_, err := acceptor.Write([]byte{1})
-	require.ErrorIs(t, err, syscall.EPIPE)
-	close(r.held)
-	together(t, func() error { return expectEOF(dialer) }, func() error {
-		for data := noise(1, 1000); acceptor.Status().Paths[config.RDMA].Received == 0; time.Sleep(time.Millisecond) {
-			if _, err := dialer.Write(data); err != nil {
-				return err
-			}
-			if err := expect(acceptor, data); err != nil {
-				return err
-			}
-		}
-		return errors.Join(dialer.CloseWrite(), expectEOF(acceptor))
-	})
-}
-
-// A greeting that nobody has asked for would draw a reset from a dialer that has gone.
-func TestHalfCloseOfAQuietAcceptorSendsOnlyItsFIN(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
-	require.NoError(t, r.ends[1].CloseWrite())
-	together(t, func() error { return expectEOF(r.ends[0].anchor) })
-	require.ErrorIs(t, r.ends[1].Status().Why, errEndedUngreeted)
-}
-
-func TestDialerThatGoesOnAfterSuchAFINSaysWhyItStays(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
-	dialer := r.ends[0]
-	require.NoError(t, r.ends[1].CloseWrite())
-	together(t, func() error { return expectEOF(dialer) })
-	require.Equal(t, config.RDMA, dialer.Chosen(), "the server may just have closed")
-	_, err := dialer.Write([]byte{1})
-	require.NoError(t, err)
-	require.Equal(t, config.TCP, dialer.Chosen())
-	require.ErrorIs(t, dialer.Status().Why, errEndedUngreeted)
-}
-
 func TestCloseWriteSucceedsThoughItsFINLeftInTheBackground(t *testing.T) {
 	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
 	s, peer := r.ends[0], r.ends[1]

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -21,22 +20,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
-
-func TestShortConnectionMakesNoLink(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
-	for _, s := range r.ends {
-		s.mu.Lock()
-		s.pairing.born = time.Now().Add(time.Hour) // so that a pause of the test is no age
-		s.mu.Unlock()
-	}
-	for range livelyCalls/2 - 1 {
-		require.NoError(t, r.exchange())
-	}
-	for _, s := range r.ends {
-		require.Nil(t, s.pairing.cancel)
-	}
-	r.moveUp(t)
-}
 
 func TestBytesAfterTheMoveStayOffTheAnchor(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
@@ -130,35 +113,6 @@ func TestMovesAtRandom(t *testing.T) {
 	}, "local", "remote", "read", "write")
 }
 
-func TestStreamComesBackAfterAFailure(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, "remote", nil)
-	r.moveUp(t)
-	r.link(0).Evict()
-	r.until(t, func() bool { return r.ends[0].Status().Sending == config.TCP })
-	st := r.ends[0].Status()
-	require.Equal(t, config.TCP, st.Chosen)
-	require.ErrorIs(t, st.Why, syscall.ENETDOWN)
-	r.moveUp(t)
-	require.True(t, r.link(0).Closed(0) && r.link(0).Closed(1))
-
-	st = r.ends[0].Status()
-	require.Equal(t, config.RDMA, st.Chosen)
-	require.Len(t, st.Moves, 3)
-	require.Contains(t, st.Moves[1].Cause, "network is down")
-	converse(t, r, 1, 50_000)
-}
-
-func TestFlappingLinkIsLeftAloneForLonger(t *testing.T) {
-	var p pairing
-	for _, want := range []time.Duration{2, 4, 8, 16, 32, 64, 128, 256, 300, 300} {
-		p.linkFailed(steadyAge-1, config.MoveWhenLively)
-		require.Equal(t, want*time.Second, p.hold)
-	}
-	p.linkFailed(steadyAge, config.MoveWhenLively)
-	require.Equal(t, firstHold, p.hold)
-}
-
 func TestOneWayStreamComesBack(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "remote", nil)
@@ -171,30 +125,6 @@ func TestOneWayStreamComesBack(t *testing.T) {
 			return errors.New("the stream is on TCP")
 		})
 		r.link(n).Break()
-	}
-}
-
-func TestLinkThroughARelayIsNotUsed(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) { r.binding = [2][]byte{[]byte("dialer to relay"), []byte("relay to acceptor")} })
-	r.until(t, func() bool { return r.ends[0].Chosen() == config.TCP && r.ends[1].Chosen() == config.TCP })
-	converse(t, r, 1, 50_000)
-	for _, s := range r.ends {
-		require.Zero(t, s.Status().Paths[config.RDMA])
-	}
-}
-
-func TestPlainAcceptorLosesNoByteToTheGreeting(t *testing.T) {
-	for _, first := range []string{"x", greetingMagic[:5], greetingMagic, string(noise(1, 100))} {
-		c := connect(t)
-		r := &rig{settings: config.Config{Log: config.Silent}}
-		s := New(c[0], Config{Settings: &r.settings, Way: memWay{r, 0, true}, Dialed: true, Greeted: true})
-		_, err := io.WriteString(c[1], first)
-		require.NoError(t, err)
-		together(t, func() error { return expect(s, []byte(first)) })
-		require.Equal(t, config.TCP, s.Chosen())
-		require.NoError(t, s.Close())
-		require.NoError(t, expectEOF(c[1]))
-		c[1].Close()
 	}
 }
 
@@ -315,63 +245,4 @@ func TestCloseReadAfterAMoveDownStillReads(t *testing.T) {
 	_, err := b.Write([]byte("late"))
 	require.NoError(t, err)
 	require.NoError(t, expect(a, []byte("late")))
-}
-
-// hopeless is a Way whose attempts fail with err, once the channel is closed.
-type hopeless struct {
-	err   error
-	start chan struct{}
-}
-
-func (hopeless) Transport() config.Transport { return config.SHM }
-
-func (w hopeless) Meet(context.Context) (Meeting, error) {
-	<-w.start
-	return Meeting{}, w.err
-}
-
-func TestOnlyAnObstacleChangesTheChosenPathOfAnEndingStream(t *testing.T) {
-	for failure, want := range map[error]config.Transport{
-		ErrNever: config.SHM,
-		&config.Unavailable{Cause: "no descriptors", Err: ErrNever}: config.TCP,
-	} {
-		ends, way := connect(t), hopeless{failure, make(chan struct{})}
-		s := New(ends[1], Config{Settings: &config.Config{Log: config.Silent, Moves: config.MoveAtOnce}, Way: way})
-		require.NoError(t, ends[0].Close())
-		require.NoError(t, expectEOF(s))
-		close(way.start)
-		testenv.Eventually(t, func() error {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			if s.pairing.cancel != nil {
-				return errors.New("the attempt is still running")
-			}
-			return nil
-		})
-		require.Equal(t, want, s.Chosen())
-		require.NoError(t, s.Close())
-	}
-}
-
-// The hints name the other adapters, without which a stream cannot move to one.
-func TestHintThatComesBeforeWeAreReadyIsHeard(t *testing.T) {
-	proven, goOn, heard := make(chan struct{}), make(chan struct{}), make(chan [32]byte, 1)
-	r := newRig(t, "remote", func(r *rig) {
-		r.meetings[0].Hints = [][32]byte{{7}}
-		r.meetings[1].Proven = func() { close(proven); <-goOn }
-		r.meetings[1].Hear = func(hint [32]byte) { heard <- hint }
-	})
-	together(t, func() error { <-proven; return nil })
-	s := r.ends[1]
-	testenv.Eventually(t, func() error {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if len(s.leg.hints) == 0 {
-			return errors.New("the hint has not come")
-		}
-		return nil
-	})
-	require.Empty(t, heard)
-	close(goOn)
-	together(t, func() error { <-heard; return nil })
 }

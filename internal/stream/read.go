@@ -7,8 +7,6 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
-
-	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // inbound is the receiving direction. Its next bytes are those in ready, and then
@@ -148,7 +146,7 @@ func (s *Stream) afterLink(l *leg) error {
 func (s *Stream) readAnchor(p []byte, wait bool) (int, error) {
 	in := &s.in
 	if s.guarded.Load() {
-		room, err := s.lookAhead(wait)
+		room, err := s.lookAhead()
 		if err != nil {
 			return 0, err
 		}
@@ -192,10 +190,7 @@ func (s *Stream) readAnchor(p []byte, wait bool) (int, error) {
 
 // lookAhead returns how many of the anchor's next bytes are the stream's, as far
 // as we know. If there are none, it deals with what comes first.
-func (s *Stream) lookAhead(wait bool) (uint64, error) {
-	if s.secret.awaited.Load() {
-		return 0, s.takeGreeting(wait)
-	}
+func (s *Stream) lookAhead() (uint64, error) {
 	if room, _ := s.untilMove(0); room > 0 {
 		return room, nil
 	}
@@ -213,7 +208,7 @@ func (s *Stream) lookAhead(wait bool) (uint64, error) {
 func (s *Stream) untilMove(n int) (room uint64, unsure *leg) {
 	in := &s.in
 	if s.exposed.Load() {
-		if at, err := host.TCPOffsets(s.raw, s.config.Dialed); err == nil && at.Read > in.fetched {
+		if at, err := s.offsets(); err == nil && at.Read > in.fetched {
 			s.history.received.Add(at.Read - in.fetched)
 			in.fetched = at.Read
 		}

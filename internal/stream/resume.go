@@ -199,10 +199,6 @@ func (s *Stream) tendAfter(tick time.Duration) {
 	o.owed = nil
 	s.markLinger(false)
 	if o.shut.Load() && !o.finSent && !s.closed.Load() {
-		if s.finWaitsForGreeting() {
-			s.tickAfter(min(max(2*tick, firstTick), lastRiskyTick))
-			return
-		}
 		o.finSent = true
 		_ = s.anchor.CloseWrite() // CloseWrite has returned already
 	}

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"sync/atomic"
@@ -19,7 +20,6 @@ type history struct {
 
 	sending, receiving config.Transport
 	why                error
-	stayCounted        bool
 	adapter            string
 	moves              []status.Move
 
@@ -35,22 +35,10 @@ func (h *history) retire(l *leg) {
 }
 
 // Offered is Status().Offered.
-func (s *Stream) Offered() config.Transport { return s.config.Way.Transport() }
+func (s *Stream) Offered() config.Transport { return s.config.Pairing.Transport() }
 
 // Chosen is Status().Chosen.
-func (s *Stream) Chosen() config.Transport {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.chosen()
-}
-
-func (s *Stream) chosen() config.Transport {
-	s.checkWay()
-	if s.history.why != nil {
-		return config.TCP
-	}
-	return s.config.Way.Transport()
-}
+func (s *Stream) Chosen() config.Transport { return s.Status().Chosen }
 
 // Traffic is Status().Traffic.
 func (s *Stream) Traffic() status.Traffic {
@@ -79,14 +67,19 @@ func (s *Stream) traffic() status.Traffic {
 
 // Status describes the stream, also after Close.
 func (s *Stream) Status() status.Stream {
+	why := s.config.Pairing.Why()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	chosen, h := s.chosen(), &s.history
+	chosen, h := s.Offered(), &s.history
+	why = cmp.Or(h.why, why)
+	if why != nil {
+		chosen = config.TCP
+	}
 	st := status.Stream{
-		Chosen: chosen, Offered: s.Offered(), Why: h.why,
+		Chosen: chosen, Offered: s.Offered(), Why: why,
 		Adapter: h.adapter, Moves: slices.Clone(h.moves), Traffic: s.traffic(),
 	}
-	if s.pairing.down {
+	if s.down {
 		st.Chosen, st.Why = config.TCP, &config.Unavailable{Cause: errDown.Error()}
 	}
 	return st
@@ -98,7 +91,7 @@ var errDown = errors.New(status.CauseDown)
 func (s *Stream) SetDown(down bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.pairing.down = down; down && s.leg != nil && !s.closed.Load() {
+	if s.down = down; down && s.leg != nil && !s.closed.Load() {
 		s.recall(s.leg, errDown)
 	}
 }
@@ -109,7 +102,7 @@ func (s *Stream) movedUp(l *leg) {
 		return
 	}
 	cause := "the connection is in use"
-	if s.pairing.hold > 0 {
+	if s.history.links > 0 {
 		cause = "a link works again"
 	}
 	s.history.adapter = l.adapter
@@ -150,21 +143,6 @@ func (s *Stream) receivingMovedDown() {
 	}
 	if h.receiving = config.TCP; len(h.moves) > 0 && h.moves[len(h.moves)-1].To != config.TCP {
 		s.record(config.TCP, errPeerMovedDown.Error())
-	}
-}
-
-// stayed records why the stream has no link.
-func (s *Stream) stayed(why error) {
-	h := &s.history
-	if _, ok := errors.AsType[*config.Unavailable](why); !ok {
-		why = &config.Unavailable{Cause: "no link could be made", Err: why}
-	}
-	s.countStay(why.Error())
-	if h.why == nil || errors.Is(h.why, s.config.Doubt) {
-		s.log("sdpnet: staying on TCP", "cause", why.Error())
-	}
-	if h.why == nil || len(h.moves) == 0 { // the cause of a move down says more
-		h.why = why
 	}
 }
 

@@ -8,41 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
-
-	"github.com/sdpnet/sdpnet/internal/config"
 )
-
-// Anchor is the TCP connection under a stream. *net.TCPConn is one.
-type Anchor interface {
-	net.Conn
-	syscall.Conn
-	CloseRead() error
-	CloseWrite() error
-	SetLinger(seconds int) error
-}
-
-// Config describes one end of a stream.
-type Config struct {
-	Settings *config.Config
-	Way      Way
-
-	// Dialed says that this end made the connection.
-	Dialed bool
-
-	// Greeted says that the kernel cannot vouch for the Way's links, so that the
-	// acceptor begins its bytes with a secret. It must be set at an acceptor only if
-	// the dialer is known to have it set.
-	Greeted bool
-
-	// Doubt, unless it is nil, is why the stream may have no link. Status gives it
-	// until there is one.
-	Doubt error
-
-	// Check, unless it is nil, returns why the Way can never make a link. It costs
-	// more than a short connection should pay, so it is called once the answer matters.
-	Check func() error
-}
 
 // Stream is one end of an anchored stream. Its methods may be called from any
 // goroutine, and fail with the bare errors that a socket gives: a syscall.Errno,
@@ -50,6 +16,7 @@ type Config struct {
 type Stream struct {
 	anchor Anchor
 	raw    syscall.RawConn
+	user   syscall.RawConn // the anchor's, for the program's calls
 	config Config
 
 	rmu sync.Mutex
@@ -62,12 +29,14 @@ type Stream struct {
 	// gate is held while a caller reads the real descriptor, and to become guarded.
 	gate sync.Mutex
 
-	shortcut atomic.Pointer[leg] // takes small Writes without wmu
-	guarded  atomic.Bool         // what the anchor gives may not be the stream's next bytes
-	invited  atomic.Bool         // the next Write should move up
-	exposed  atomic.Bool         // the program has had the descriptor, so only the kernel knows the offsets
-	detached atomic.Bool         // the anchor alone is the stream, and others may have it too
-	closed   atomic.Bool         // set under mu
+	shortcut                       atomic.Pointer[leg] // takes small Writes without wmu
+	guarded                        atomic.Bool         // what the anchor gives may not be the stream's next bytes
+	invited                        atomic.Bool         // the next Write should move up
+	exposed                        atomic.Bool         // the program has had the descriptor, so only the kernel knows the offsets
+	detached                       atomic.Bool         // the anchor alone is the stream, and others may have it too
+	greetingSent, greetingReceived atomic.Uint64
+
+	closed atomic.Bool // set under mu
 
 	mu                  sync.Mutex
 	leg                 *leg
@@ -75,8 +44,9 @@ type Stream struct {
 	readShut, writeShut bool
 	anchorShut          bool // the program has ended our direction through the descriptor
 	failure             failure
-	pairing             pairing
-	secret              secret
+	down                bool // by an operator
+	stopped             bool // no further link is wanted
+	tuning              Tuning
 	linger              lingerMark
 	history             history
 }
@@ -84,12 +54,9 @@ type Stream struct {
 // New starts a stream on a, and owns a from then on.
 func New(a Anchor, cfg Config) *Stream {
 	s := &Stream{anchor: a, config: cfg}
-	s.raw, _ = a.SyscallConn() // fails only for a nil connection
-	s.pairing.born, s.history.why = time.Now(), cfg.Doubt
-	s.startSecret()
-	if cfg.Settings.Moves != config.MoveWhenLively {
-		s.noteTraffic(0)
-	}
+	s.raw = cfg.Socket
+	s.user, _ = a.SyscallConn() // fails only for a nil connection
+	cfg.Pairing.Begin(s)
 	return s
 }
 
@@ -149,7 +116,7 @@ func (s *Stream) breakOff(err error) {
 		return
 	}
 	s.failure.unreported = err
-	s.pairing.stop()
+	s.stopPairing()
 	s.suspend(&s.reading, s.anchor.SetReadDeadline)
 	s.suspend(&s.writing, s.anchor.SetWriteDeadline)
 }
@@ -188,9 +155,9 @@ func (s *Stream) SetLinger(seconds int) error {
 func (s *Stream) Tune(f func(t *Tuning) error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	err := f(&s.pairing.tuning)
+	err := f(&s.tuning)
 	if err == nil && s.leg != nil {
-		s.pairing.tuning.apply(s.leg)
+		s.tuning.apply(s.leg)
 	}
 	return err
 }

@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 )
 
@@ -175,11 +174,7 @@ func (s *Stream) writeAnchor(p []byte) (n int, err error) {
 		s.tend()
 		return 0, errAgain
 	}
-	if p = p[:min(len(p), anchorStep)]; s.secret.unsent.Load() && len(p) > 0 {
-		n, err = s.sendGreeted(p)
-	} else {
-		n, err = s.send(p)
-	}
+	n, err = s.send(p[:min(len(p), anchorStep)])
 	if n > 0 {
 		s.history.sent.Add(uint64(n))
 		s.noteTraffic(n)
@@ -206,7 +201,7 @@ func (s *Stream) countForeignWrites() {
 	if !s.exposed.Load() {
 		return
 	}
-	if at, err := host.TCPOffsets(s.raw, s.config.Dialed); err == nil && at.Open && at.Written > s.out.offset {
+	if at, err := s.offsets(); err == nil && at.Open && at.Written > s.out.offset {
 		s.history.sent.Add(at.Written - s.out.offset)
 		s.out.offset = at.Written
 	}
