@@ -90,12 +90,14 @@ func (ns Namespace) TakeName(kind int, name string) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	switch err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); {
-	case err != nil:
-	case kind == unix.SOCK_STREAM:
-		err = unix.Listen(fd, unix.SOMAXCONN)
-	default:
+	if kind == unix.SOCK_DGRAM {
 		err = unix.Shutdown(fd, unix.SHUT_RD)
+	}
+	if err == nil {
+		err = unix.Bind(fd, &unix.SockaddrUnix{Name: name})
+	}
+	if err == nil && kind == unix.SOCK_STREAM {
+		err = unix.Listen(fd, unix.SOMAXCONN)
 	}
 	if err != nil {
 		unix.Close(fd)

@@ -140,7 +140,6 @@ func TestContainerThatOnlyReceives(t *testing.T) {
 	client, server := n.pod(1, 2).start(stranger, eager), n.pod(1, 3).start(stranger, eager, longTimeout)
 	client.do("dial", testnet.Auto, server.do("listen", testnet.Auto, "10.88.1.3:0"))
 	server.Send("accept-and-half-close")
-	require.Equal(t, "0", client.do("drain"))
 	_, err := server.answer()
 	require.NoError(t, err)
 	testenv.Eventually(t, func() error {
@@ -150,6 +149,7 @@ func TestContainerThatOnlyReceives(t *testing.T) {
 		}
 		return nil
 	})
+	require.Equal(t, "0", client.do("drain"))
 }
 
 func TestRendezvousOption(t *testing.T) {
