@@ -23,7 +23,7 @@ type Options struct {
 	Peers []netip.Prefix
 
 	// Logger receives each choice of path and each move, at debug level. If it is
-	// nil, nothing is logged unless SDPNET_DEBUG is 1.
+	// nil, nothing is logged unless SDPNET_DEBUG is on.
 	Logger *slog.Logger
 
 	// UpgradeUnix lets the "unix" network use shared memory when both ends set

@@ -1,9 +1,6 @@
 package bufpool
 
-import (
-	"os"
-	"strconv"
-)
+import "github.com/sdpnet/sdpnet/internal/config"
 
 // Purpose says which budget a buffer counts against.
 type Purpose uint8
@@ -28,11 +25,10 @@ type budget struct {
 }
 
 func newBudget(memlock int64) budget {
-	elastic := int64(defaultElasticMiB)
-	if n, err := strconv.ParseUint(os.Getenv("SDPNET_RDMA_BUFFER_MIB"), 10, 20); err == nil {
-		elastic = int64(n)
+	elastic, set := config.RDMABudget()
+	if !set {
+		elastic = defaultElasticMiB << 20
 	}
-	elastic <<= 20
 	send := elastic * 8 / defaultElasticMiB
 	return budget{limit: [...]int64{
 		Essential: poolLimit,

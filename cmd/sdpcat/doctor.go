@@ -15,6 +15,7 @@ import (
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 const doctorHelp = `Usage: sdpcat doctor [flags] [HOST PORT]
@@ -117,8 +118,8 @@ func (r *doctorReport) addTransport(transport string, c check) {
 }
 
 func (r *doctorReport) examineHost(timeout time.Duration) {
-	if v := os.Getenv("SDPNET_TRANSPORTS"); v != "" {
-		r.add(check{"settings", statusWarn, "SDPNET_TRANSPORTS allows only " + v, "unset SDPNET_TRANSPORTS"})
+	if cfg, err := config.Default(); err == nil && cfg.Allowed != config.AllTransports { // the checks below report an error
+		r.add(check{"settings", statusWarn, "SDPNET_TRANSPORTS allows only " + cfg.Allowed.String(), "unset SDPNET_TRANSPORTS"})
 	}
 	r.addTransport("shm", selfTest("shared memory", "shm", loopback, timeout))
 	if slices.Contains(r.Usable, "shm") {

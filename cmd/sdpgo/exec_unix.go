@@ -4,7 +4,7 @@ package main
 
 import "syscall"
 
-// become replaces this process with program. It returns only if it fails.
-func become(program string, args, env []string) error {
-	return syscall.Exec(program, append([]string{program}, args...), env)
+// become replaces this process with c. It returns only if it fails.
+func (c command) become() (status int, err error) {
+	return 0, syscall.Exec(c.program, append([]string{c.program}, c.args...), c.env)
 }

@@ -1,136 +1,171 @@
 package main
 
 import (
+	"archive/zip"
 	"cmp"
-	"encoding/json"
+	"embed"
 	"fmt"
+	"go/build/constraint"
 	"go/parser"
+	"io/fs"
 	"os"
 	"path"
-	"path/filepath"
 	"regexp"
-	"runtime"
 	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
+	_ "unsafe" // for go:linkname
 
-	// So that whatever fetches or vendors sdpgo brings all the source that it needs.
+	_ "github.com/sdpnet/sdpnet" // which embeds its source
+
+	// So that sdpgo does not build unless the source that it carries does.
 	_ "github.com/sdpnet/sdpnet/internal/sdpgo"
 )
 
 const (
 	module      = "github.com/sdpnet/sdpnet"
 	hookPackage = module + "/internal/sdpgo"
+
+	// relocated begins the import paths of the packages that serve the hooks.
+	relocated = "net/internal/sdpgo/"
 )
+
+//go:linkname ownSource github.com/sdpnet/sdpnet.source
+var ownSource embed.FS
+
+// dependencies holds the Linux files of the packages that the library takes from
+// other modules, under their import paths, with their licences. Its modules.txt names
+// those modules as a program's build info does. A test compares it with go.mod.
+//
+//go:generate go test -run TestDependencies -update
+//go:embed dependencies.zip
+var dependencies string
+
+// A library is the source that the hooks need. Sdpgo carries all of it, so that it
+// builds wherever go does.
+type library struct {
+	own, others fs.FS
+	modules     string // lines for a program's build info
+}
+
+func openLibrary() (*library, error) {
+	others, err := zip.NewReader(strings.NewReader(dependencies), int64(len(dependencies)))
+	if err != nil {
+		return nil, err
+	}
+	modules, err := fs.ReadFile(others, "modules.txt")
+	lib, self := &library{own: ownSource, others: others}, debug.Module{Path: module, Version: "(devel)"}
+	if dir := os.Getenv("SDPGO_SOURCE"); dir != "" {
+		lib.own = os.DirFS(dir)
+	} else if info, ok := debug.ReadBuildInfo(); ok {
+		for _, m := range append(info.Deps, &info.Main) {
+			if m.Path == module {
+				self = *m
+			}
+		}
+	}
+	self.Version = cmp.Or(self.Version, "(devel)")
+	lib.modules = (&debug.BuildInfo{Deps: []*debug.Module{&self}}).String() + string(modules)
+	return lib, err
+}
+
+// folder returns a package's files.
+func (lib *library) folder(importPath string) (fs.FS, error) {
+	if dir, ok := strings.CutPrefix(importPath, module+"/"); ok {
+		return fs.Sub(lib.own, dir)
+	}
+	return fs.Sub(lib.others, importPath)
+}
+
+func isStandard(importPath string) bool {
+	first, _, _ := strings.Cut(importPath, "/")
+	return !strings.Contains(first, ".")
+}
 
 // relocate returns the import path that a package has when it serves the hooks.
 // The library and its dependencies become part of the standard library, where
 // they are no concern of the program's go.mod.
 func relocate(importPath string) string {
-	if first, _, _ := strings.Cut(importPath, "/"); importPath != "net" && !strings.Contains(first, ".") {
+	if importPath != "net" && isStandard(importPath) {
 		return importPath
 	}
 	importPath = strings.Replace(importPath, module, "sdpnet", 1)
-	return "net/internal/sdpgo/" + strings.ReplaceAll(importPath, "/internal/", "/private/")
+	return relocated + strings.ReplaceAll(importPath, "/internal/", "/private/")
 }
 
-// addLibrary adds the packages that the hooks need.
-func (t tree) addLibrary(tc *toolchain) error {
-	dir, err := sourceDir(tc)
-	if err != nil {
-		return err
+// addLibrary adds the packages that the hooks need. Unless withC is set, they are
+// built as they would be without cgo.
+func (t tree) addLibrary(lib *library, withC bool) error {
+	kinds := []string{".go", ".s"}
+	if withC {
+		kinds = append(kinds, ".c", ".h")
 	}
-	list, err := tc.run(dir, "list", "-deps", "-f", "{{if not .Standard}}{{.ImportPath}} {{.Dir}}{{end}}", hookPackage)
-	if err != nil {
-		return err
-	}
-	for line := range strings.Lines(string(list)) {
-		importPath, dir, _ := strings.Cut(strings.TrimSpace(line), " ")
-		entries, err := os.ReadDir(dir)
+	for needed, i := []string{hookPackage}, 0; i < len(needed); i++ {
+		folder, err := lib.folder(needed[i])
 		if err != nil {
 			return err
 		}
+		entries, err := fs.ReadDir(folder, ".")
+		if err != nil {
+			return fmt.Errorf("%s: %w", needed[i], err)
+		}
 		for _, entry := range entries {
 			name := entry.Name()
-			if !slices.Contains([]string{".go", ".s", ".c", ".h"}, path.Ext(name)) || strings.HasSuffix(name, "_test.go") {
+			if !slices.Contains(kinds, path.Ext(name)) || strings.HasSuffix(name, "_test.go") {
 				continue
 			}
-			text, err := os.ReadFile(filepath.Join(dir, name))
-			if err == nil {
-				err = t.addRelocated(path.Join("src", relocate(importPath), name), text)
-			}
+			text, err := fs.ReadFile(folder, name)
 			if err != nil {
 				return err
+			}
+			imports, err := t.addRelocated(path.Join("src", relocate(needed[i]), name), text, withC)
+			if err != nil {
+				return err
+			}
+			for _, importPath := range imports {
+				if !isStandard(importPath) && !slices.Contains(needed, importPath) {
+					needed = append(needed, importPath)
+				}
 			}
 		}
 	}
 	return nil
 }
 
-// cName begins the names that the library defines in C, or exports to it.
-var cName = regexp.MustCompile(`sdpnet([_A-Z])`)
+var (
+	// cName begins the names that the library defines in C, or exports to it.
+	cName = regexp.MustCompile(`sdpnet([_A-Z])`)
 
-// addRelocated adds a file, with its imports relocated. C has one name space for a
-// whole program, which may import the library too, so C names get another prefix.
-func (t tree) addRelocated(name string, text []byte) error {
-	usesC := path.Ext(name) != ".go"
-	if !usesC {
-		s, err := parse(name, text, parser.ImportsOnly)
+	cgoTag = regexp.MustCompile(`\bcgo\b`)
+)
+
+// addRelocated adds a file with its imports relocated, and returns what they were. C
+// has one name space for a whole program, which may import the library too, so C
+// names get another prefix.
+func (t tree) addRelocated(name string, text []byte, withC bool) (imports []string, err error) {
+	if path.Ext(name) == ".go" {
+		s, err := parse(name, text, parser.ImportsOnly|parser.ParseComments)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		for _, spec := range s.Imports {
 			importPath := strings.Trim(spec.Path.Value, "\"`")
 			s.replace(spec.Path, strconv.Quote(relocate(importPath)))
-			usesC = usesC || importPath == "C"
+			imports = append(imports, importPath)
+		}
+		for _, group := range s.Comments {
+			for _, c := range group.List {
+				if !withC && constraint.IsGoBuild(c.Text) {
+					s.replace(c, cgoTag.ReplaceAllString(c.Text, "sdpgo_never"))
+				}
+			}
 		}
 		text = s.edited()
 	}
-	if usesC {
+	if path.Ext(name) != ".go" || slices.Contains(imports, "C") {
 		text = cName.ReplaceAll(text, []byte("sdpgo$1"))
 	}
-	t[name] = text
-	return nil
-}
-
-// sourceDir returns the folder of the source that this sdpgo was built from.
-func sourceDir(tc *toolchain) (string, error) {
-	if dir := os.Getenv("SDPGO_SOURCE"); dir != "" {
-		return dir, nil
-	}
-	_, file, _, _ := runtime.Caller(0) // in the module cache, or in a checkout
-	if _, err := os.Stat(file); err == nil && filepath.IsAbs(file) {
-		return filepath.Join(file, "../../.."), nil
-	}
-	if info, ok := debug.ReadBuildInfo(); ok {
-		if m := cmp.Or(info.Main.Replace, &info.Main); m.Sum != "" {
-			return download(tc, m)
-		}
-	}
-	return "", fmt.Errorf("this sdpgo was built from %s, which is not here: set SDPGO_SOURCE to a checkout of the same version", path.Dir(file))
-}
-
-// download brings m into the module cache, and returns its folder.
-func download(tc *toolchain, m *debug.Module) (string, error) {
-	// A module of its own gives the go command the checksum to insist on.
-	dir, err := os.MkdirTemp("", "sdpgo")
-	if err != nil {
-		return "", err
-	}
-	defer func() { _ = os.RemoveAll(dir) }()
-	for name, text := range map[string]string{
-		"go.mod": "module sdpgo\n",
-		"go.sum": fmt.Sprintln(m.Path, m.Version, m.Sum),
-	} {
-		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o666); err != nil {
-			return "", err
-		}
-	}
-	out, err := tc.run(dir, "mod", "download", "-json", m.Path+"@"+m.Version)
-	var result struct{ Dir, Error string }
-	if json.Unmarshal(out, &result) != nil || err != nil {
-		return "", fmt.Errorf("%w%s", err, result.Error)
-	}
-	return result.Dir, nil
+	t[name] = file{text: text}
+	return imports, nil
 }

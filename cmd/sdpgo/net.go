@@ -23,6 +23,8 @@ var (
 	adoptFile []byte
 )
 
+const hooksName = "src/net/sdpgo.go"
+
 // The hooks in package net are of three kinds. netFD gains a field. Calls of
 // methods on netFD.pfd, which is the socket, go through netFD.sdpgoSocket. And
 // these functions get a prefix, so that _net/hooks.go can define their names.
@@ -43,7 +45,7 @@ var (
 // addNet adds two forms of the toolchain's package net: one with the hooks, in
 // its own place, and a plain one for the library. So package net can import the
 // library, which gets it into every program, and the library never meets a hook.
-func (t tree) addNet(goroot string) error {
+func (t tree) addNet(goroot, modules string) error {
 	dir := filepath.Join(goroot, "src", "net")
 	entries, err := os.ReadDir(dir)
 	if err != nil {
@@ -68,22 +70,26 @@ func (t tree) addNet(goroot string) error {
 			return err
 		}
 		if withoutCgo { // the library resolves no names
-			t["src/"+relocate("net")+"/"+name] = s.withoutConstraint()
+			t["src/"+relocate("net")+"/"+name] = file{text: s.withoutConstraint()}
 		}
 		found, err := s.addHooks()
 		if err != nil {
 			return err
 		}
 		hooked = append(hooked, found...)
-		t["src/net/"+name] = s.edited()
+		t["src/net/"+name] = file{text: s.edited()}
 	}
 	want := append([]string{"netFD"}, wrapped...)
 	slices.Sort(want)
 	if slices.Sort(hooked); !slices.Equal(hooked, want) {
 		return fmt.Errorf("it declares %v, where %v are needed", hooked, want)
 	}
-	t["src/"+relocate("net")+"/sdpgo.go"] = adoptFile
-	return t.addRelocated("src/net/sdpgo.go", hooksFile)
+	t["src/"+relocate("net")+"/sdpgo.go"] = file{text: adoptFile}
+
+	// The go command does not know that the linker adds the modules to the build info.
+	// With them in the source, it links again when they change.
+	_, err = t.addRelocated(hooksName, fmt.Appendf(slices.Clip(hooksFile), "\nvar sdpgoModules = %q\n", modules), false)
+	return err
 }
 
 // builds reports whether a file of package net is part of it on Linux.

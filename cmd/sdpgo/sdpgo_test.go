@@ -17,15 +17,15 @@ import (
 
 func TestHooksKeepLineNumbers(t *testing.T) {
 	files := tree{}
-	require.NoError(t, files.addNet(build.Default.GOROOT))
+	require.NoError(t, files.addNet(build.Default.GOROOT, ""))
 	changed := 0
-	for name, text := range files {
+	for name, f := range files {
 		if filepath.Base(name) == "sdpgo.go" {
 			continue
 		}
 		original, err := os.ReadFile(filepath.Join(build.Default.GOROOT, "src/net", filepath.Base(name)))
 		require.NoError(t, err)
-		before, after := strings.Split(string(original), "\n"), strings.Split(string(text), "\n")
+		before, after := strings.Split(string(original), "\n"), strings.Split(string(f.text), "\n")
 		require.Len(t, after, len(before), name)
 		for i := range before {
 			if after[i] != before[i] && !strings.HasPrefix(before[i], "//go:build") {
@@ -58,7 +58,7 @@ func TestUnknownSourceIsRefused(t *testing.T) {
 				require.NoError(t, os.WriteFile(filepath.Join(dir, filepath.Base(name)), text, 0o666))
 			}
 			require.NoError(t, os.WriteFile(filepath.Join(dir, "new.go"), []byte("package net\n"+c.added), 0o666))
-			assert.ErrorContains(t, tree{}.addNet(goroot), c.want)
+			assert.ErrorContains(t, tree{}.addNet(goroot, ""), c.want)
 		})
 	}
 }
@@ -88,9 +88,10 @@ func TestDirFlag(t *testing.T) {
 func TestOnlyUnusedGOROOTsAreRemoved(t *testing.T) {
 	goroot, cache := t.TempDir(), t.TempDir()
 	require.NoError(t, os.CopyFS(filepath.Join(goroot, "src/unsafe"), os.DirFS(filepath.Join(build.Default.GOROOT, "src/unsafe"))))
-	files := tree{"src/net/net.go": []byte("package net")}
+	files := tree{"src/net/net.go": {text: []byte("package net")}}
+	require.NoError(t, files.addLinks(goroot))
 	for _, name := range []string{"old", "new", "new"} { // the second time, as if it lost a race
-		require.NoError(t, files.install(filepath.Join(cache, name), goroot))
+		require.NoError(t, files.install(filepath.Join(cache, name)))
 	}
 	then := time.Now().Add(-2 * unusedFor)
 	require.NoError(t, os.Chtimes(filepath.Join(cache, "old"), then, then))

@@ -1,8 +1,8 @@
 package main
 
 import (
-	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"go/version"
 	"os"
@@ -18,7 +18,8 @@ var releases = []string{"go1.26", "go1.27"}
 
 // A toolchain is what "go env" says of the Go that a plain build would use.
 type toolchain struct {
-	GOROOT, GOVERSION, GOOS, GOCACHE, GOFLAGS string
+	GOROOT, GOVERSION, GOTOOLDIR, GOCACHE, GOTMPDIR string
+	GOOS, GOFLAGS, CGO_ENABLED, CGO_LDFLAGS         string //nolint:revive,staticcheck // these are the variables' names
 }
 
 func (tc *toolchain) command() string { return filepath.Join(tc.GOROOT, "bin", "go") }
@@ -33,23 +34,43 @@ func (tc *toolchain) checkRelease() error {
 		strings.Join(releases, " and "), tc.GOVERSION)
 }
 
+// An sdpgo that finds probeVariable set exits at once, with probeStatus. That tells
+// it from the real go, whether a link, a copy or a script has given it that name.
+const (
+	probeVariable = "SDPGO_PROBE"
+	probeStatus   = 86
+)
+
+// findGo returns the first go on PATH that is not sdpgo.
+func findGo() (string, error) {
+	for _, dir := range filepath.SplitList(os.Getenv("PATH")) {
+		program, err := exec.LookPath(filepath.Join(dir, "go"))
+		if err != nil || !filepath.IsAbs(dir) {
+			continue
+		}
+		probe := exec.Command(program, "version")
+		probe.Env = append(probe.Environ(), probeVariable+"=1", "GOTOOLCHAIN=local")
+		if _ = probe.Run(); probe.ProcessState.ExitCode() != probeStatus { // the real run reports any other failure
+			return program, nil
+		}
+	}
+	return "", errors.New("the real go command is not on PATH")
+}
+
 var switchNotice = regexp.MustCompile(`(?m)^go: .*; switching to (go\S+)$`)
 
-// findToolchain follows the go command's own choice of toolchain for args.
-func findToolchain(dir string, args []string) (*toolchain, error) {
-	query := exec.Command("go", "env", "-json", "GOROOT", "GOVERSION", "GOOS", "GOCACHE", "GOFLAGS")
-	query.Dir, query.Stderr = dir, os.Stderr
+// toolchain follows the go command's own choice of toolchain for b.
+func (b request) toolchain() (*toolchain, error) {
+	query := exec.Command(b.realGo, "env", "-json",
+		"GOROOT", "GOVERSION", "GOTOOLDIR", "GOCACHE", "GOTMPDIR", "GOOS", "GOFLAGS", "CGO_ENABLED", "CGO_LDFLAGS")
+	query.Dir, query.Stderr = b.dir, os.Stderr
 
-	// The module of a pkg@version may ask for a newer Go, which only a dry run
-	// reveals. If that fails, the real run will say why.
-	if (args[0] == "install" || args[0] == "run") && slices.ContainsFunc(args, func(s string) bool { return strings.Contains(s, "@") }) {
-		dryRun := exec.Command("go", slices.Insert(slices.Clone(args), 1, "-n")...)
-		dryRun.Dir = dir
-		out, _ := dryRun.CombinedOutput()
-		if notices := switchNotice.FindAllSubmatch(out, -1); notices != nil {
+	// The module of a pkg@version may ask for a newer Go, which only a dry run reveals.
+	if (b.args[0] == "install" || b.args[0] == "run") && strings.Contains(strings.Join(b.args, " "), "@") {
+		if notices := switchNotice.FindAllStringSubmatch(b.dryRun(), -1); notices != nil {
 			last := notices[len(notices)-1]
-			fmt.Fprintf(os.Stderr, "%s\n", last[0])
-			query.Env = append(query.Environ(), "GOTOOLCHAIN="+string(last[1]))
+			fmt.Fprintln(os.Stderr, last[0])
+			query.Env = append(query.Environ(), "GOTOOLCHAIN="+last[1])
 		}
 	}
 
@@ -58,25 +79,22 @@ func findToolchain(dir string, args []string) (*toolchain, error) {
 		return nil, fmt.Errorf("go env: %w", err)
 	}
 	tc := new(toolchain)
-	return tc, json.Unmarshal(out, tc)
+	if err := json.Unmarshal(out, tc); err != nil {
+		return nil, fmt.Errorf("go env: %w", err)
+	}
+	if outer, err := readNotes(tc.GOROOT); err == nil { // another sdpgo has set GOROOT, and runs this one
+		tc.GOROOT, tc.GOTOOLDIR = outer.GOROOT, outer.GOTOOLDIR
+	}
+	return tc, nil
 }
 
-// run returns the output of a go command that neither the user's module nor
-// the user's build flags affect.
-func (tc *toolchain) run(dir string, args ...string) ([]byte, error) {
-	flags := "-buildvcs=false" // an empty GOFLAGS would give way to the one from "go env -w"
-	if strings.Contains(tc.GOFLAGS, "-modcacherw") {
-		flags += " -modcacherw"
-	}
-	var stderr bytes.Buffer
-	cmd := exec.Command(tc.command(), args...)
-	cmd.Dir, cmd.Stderr = dir, &stderr
-	cmd.Env = append(cmd.Environ(), "GOROOT="+tc.GOROOT, "GOTOOLCHAIN=local", "GO111MODULE=on", "GOWORK=off", "GOFLAGS="+flags)
-	out, err := cmd.Output()
-	if err != nil {
-		return out, fmt.Errorf("go %s: %w\n%s", args[0], err, bytes.TrimSpace(stderr.Bytes()))
-	}
-	return out, nil
+// dryRun returns what the plain go command says that it would do. If that fails,
+// the real run will say why.
+func (b request) dryRun(flags ...string) string {
+	cmd := exec.Command(b.realGo, slices.Concat(b.args[:1], []string{"-n"}, flags, b.args[1:])...)
+	cmd.Dir = b.dir
+	out, _ := cmd.CombinedOutput()
+	return string(out)
 }
 
 // cutDirFlag takes out go's -C flag, which is the first flag, before or after

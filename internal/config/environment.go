@@ -32,7 +32,7 @@ func Default() (*Config, error) {
 // environment and the defaults.
 func (c *Config) ApplyEnvironment() error {
 	for _, v := range variables {
-		if text := os.Getenv(v.name); text != "" {
+		if text := lookUp(v.name); text != "" {
 			if want := v.apply(c, text); want != "" {
 				return fmt.Errorf("%s %s", v.name, want)
 			}
@@ -46,121 +46,177 @@ func (c *Config) ApplyEnvironment() error {
 	}
 	c.Moves = Moves(moves.Load())
 	c.Fallback = c.Allowed.Has(TCP)
-	return CheckBudget()
+	return nil
 }
 
 // variables are the settings in the environment. apply returns what is wrong with
-// the text, as the rest of a sentence, or nothing.
+// the value, as the rest of a sentence, or nothing.
 var variables = []struct {
 	name  string
-	apply func(c *Config, text string) (complaint string)
+	apply func(c *Config, v value) (complaint string)
 }{
-	{"SDPNET_TRANSPORTS", func(c *Config, text string) string {
-		var set TransportSet
-		for name := range items(text) {
-			t := slices.Index([]string{TCP.String(), SHM.String(), RDMA.String()}, name)
-			if t < 0 {
-				return fmt.Sprintf("has %q: use a comma list of shm, rdma and tcp", name)
-			}
-			set |= 1 << t
-		}
-		c.Allowed &= set
-		return ""
-	}},
-	{"SDPNET_PORTS", func(c *Config, text string) string {
-		var ports []PortRange
-		for item := range items(text) {
-			first, last, isRange := strings.Cut(item, "-")
-			if !isRange {
-				last = first
-			}
-			from, err1 := strconv.ParseUint(first, 10, 16)
-			to, err2 := strconv.ParseUint(last, 10, 16)
-			if err1 != nil || err2 != nil || from > to {
-				return fmt.Sprintf("has %q: use a comma list of ports and ranges, such as 2379,8000-8099", item)
-			}
-			ports = append(ports, PortRange{uint16(from), uint16(to)})
-		}
-		c.Ports = append(c.Ports, ports)
-		return ""
-	}},
-	{"SDPNET_PEERS", func(c *Config, text string) string {
-		var peers []netip.Prefix
-		for item := range items(text) {
-			prefix, err := netip.ParsePrefix(item)
-			if addr, addrErr := netip.ParseAddr(item); addrErr == nil {
-				prefix, err = addr.Prefix(addr.BitLen())
-			}
-			if err != nil {
-				return fmt.Sprintf("has %q: use a comma list of prefixes and addresses, such as 10.1.0.0/16,::1", item)
-			}
-			peers = append(peers, prefix)
-		}
-		c.Peers = append(c.Peers, peers)
-		return ""
-	}},
-	{"SDPNET_ZEROCOPY", func(c *Config, text string) string {
-		if c.ZeroCopy != ZeroCopyAuto {
-			return ""
-		}
-		mode := slices.Index(zeroCopyNames, text)
-		if mode < 0 {
-			return fmt.Sprintf("is %q: use auto, read, write or off", text)
-		}
-		c.ZeroCopy = ZeroCopy(mode)
-		return ""
-	}},
-	{"SDPNET_HANDSHAKE_TIMEOUT", func(c *Config, text string) string { return setDuration(&c.HandshakeTimeout, text) }},
-	{"SDPNET_LOSS_TIMEOUT", func(c *Config, text string) string { return setDuration(&c.LossTimeout, text) }},
-	{"SDPNET_TRAFFIC_CLASS", func(c *Config, text string) string {
-		if c.TrafficClass != 0 {
-			return ""
-		}
-		class, err := strconv.ParseUint(text, 0, 8)
-		if c.TrafficClass = uint8(class); err != nil {
-			return fmt.Sprintf("is %q: use a number up to 255, such as 104 for DSCP 26", text)
-		}
-		return ""
-	}},
-	{"SDPNET_SRQ", func(c *Config, text string) string {
-		c.SharedReceiveQueue = c.SharedReceiveQueue || text == "1"
-		return ""
-	}},
-	{"SDPNET_DIRECT_FROM_ANY_USER", func(c *Config, text string) string {
-		c.DirectFromAnyUser = c.DirectFromAnyUser || text == "1"
-		return ""
-	}},
-	{"SDPNET_RENDEZVOUS", func(c *Config, text string) string {
-		c.Rendezvous = cmp.Or(c.Rendezvous, text)
-		return ""
-	}},
-	{"SDPNET_DEBUG", func(c *Config, text string) string {
-		if c.Log == nil && text == "1" {
-			c.Log = debugLogger()
-		}
-		return ""
-	}},
+	{"SDPNET_TRANSPORTS", applyTransports},
+	{"SDPNET_PORTS", applyPorts},
+	{"SDPNET_PEERS", applyPeers},
+	{"SDPNET_ZEROCOPY", applyZeroCopy},
+	{"SDPNET_HANDSHAKE_TIMEOUT", func(c *Config, v value) string { return setDuration(&c.HandshakeTimeout, v) }},
+	{"SDPNET_LOSS_TIMEOUT", func(c *Config, v value) string { return setDuration(&c.LossTimeout, v) }},
+	{"SDPNET_TRAFFIC_CLASS", applyTrafficClass},
+	{"SDPNET_SRQ", func(c *Config, v value) string { return turnOn(&c.SharedReceiveQueue, v) }},
+	{"SDPNET_DIRECT_FROM_ANY_USER", func(c *Config, v value) string { return turnOn(&c.DirectFromAnyUser, v) }},
+	{"SDPNET_RENDEZVOUS", applyRendezvous},
+	{"SDPNET_DEBUG", applyDebug},
+
+	// Others read these where they need them, and rely on this check.
+	{statsVariable, func(_ *Config, v value) string { return turnOn(new(bool), v) }},
+	{budgetVariable, checkMebibytes},
+	{rdmaBudgetVariable, checkMebibytes},
 }
 
-// items yields the parts of a comma list.
-func items(list string) func(yield func(string) bool) {
-	return func(yield func(string) bool) {
-		for item := range strings.SplitSeq(list, ",") {
-			if !yield(strings.TrimSpace(item)) {
-				return
-			}
+const statsVariable = "SDPNET_STATS"
+
+// AlwaysListed reports whether sdpcat is to reach this process even while all its
+// connections are plain.
+func AlwaysListed() bool {
+	on, _ := lookUp(statsVariable).boolean()
+	return on
+}
+
+func applyTransports(c *Config, v value) string {
+	if all, ok := v.allOrNone(); ok {
+		if !all {
+			c.Allowed &= 1 << TCP
 		}
+		return ""
 	}
+	var set TransportSet
+	for _, name := range v.items() {
+		var t Transport
+		if t.UnmarshalText([]byte(name)) != nil {
+			return fmt.Sprintf("has %q: use a comma list of shm, rdma and tcp, or off", name)
+		}
+		set |= 1 << t
+	}
+	c.Allowed &= set
+	return ""
+}
+
+func applyPorts(c *Config, v value) string {
+	if all, ok := v.allOrNone(); ok && v != "1" {
+		if !all {
+			c.Ports = append(c.Ports, nil)
+		}
+		return ""
+	}
+	var ports []PortRange
+	for _, item := range v.items() {
+		first, last, isRange := strings.Cut(item, "-")
+		if !isRange {
+			last = first
+		}
+		from, err1 := strconv.ParseUint(first, 10, 16)
+		to, err2 := strconv.ParseUint(last, 10, 16)
+		if err1 != nil || err2 != nil || from > to {
+			return fmt.Sprintf("has %q: use a comma list of ports and ranges, such as 2379,8000-8099", item)
+		}
+		ports = append(ports, PortRange{uint16(from), uint16(to)})
+	}
+	c.Ports = append(c.Ports, ports)
+	return ""
+}
+
+func applyPeers(c *Config, v value) string {
+	if all, ok := v.allOrNone(); ok {
+		if !all {
+			c.Peers = append(c.Peers, nil)
+		}
+		return ""
+	}
+	var peers []netip.Prefix
+	for _, item := range v.items() {
+		prefix, err := netip.ParsePrefix(item)
+		if addr, addrErr := netip.ParseAddr(item); addrErr == nil {
+			prefix, err = addr.Prefix(addr.BitLen())
+		}
+		if err != nil {
+			return fmt.Sprintf("has %q: use a comma list of prefixes and addresses, such as 10.1.0.0/16,::1", item)
+		}
+		peers = append(peers, prefix)
+	}
+	c.Peers = append(c.Peers, peers)
+	return ""
+}
+
+func applyZeroCopy(c *Config, v value) string {
+	on, isBoolean := v.boolean()
+	switch mode := slices.Index(zeroCopyNames, v.word()); {
+	case c.ZeroCopy != ZeroCopyAuto, on:
+	case isBoolean:
+		c.ZeroCopy = ZeroCopyOff
+	case mode >= 0:
+		c.ZeroCopy = ZeroCopy(mode)
+	default:
+		return fmt.Sprintf("is %q: use auto, read, write or off", v)
+	}
+	return ""
+}
+
+func applyTrafficClass(c *Config, v value) string {
+	if c.TrafficClass != 0 || v.isOff() {
+		return ""
+	}
+	class, err := strconv.ParseUint(v.word(), 0, 8)
+	if err != nil {
+		return fmt.Sprintf("is %q: use a number up to 255, such as 104 for DSCP 26", v)
+	}
+	c.TrafficClass = uint8(class)
+	return ""
+}
+
+func applyRendezvous(c *Config, v value) string {
+	switch on, isBoolean := v.boolean(); {
+	case on:
+		return fmt.Sprintf("is %q: use the path of a directory, or off", v)
+	case !isBoolean:
+		c.Rendezvous = cmp.Or(c.Rendezvous, string(v))
+	}
+	return ""
+}
+
+func applyDebug(c *Config, v value) string {
+	var on bool
+	complaint := turnOn(&on, v)
+	if on && c.Log == nil {
+		c.Log = debugLogger()
+	}
+	return complaint
 }
 
 // setDuration leaves a duration alone that the program has set.
-func setDuration(d *time.Duration, text string) (complaint string) {
-	if *d > 0 {
+func setDuration(d *time.Duration, v value) (complaint string) {
+	if *d > 0 || v.isOff() {
 		return ""
 	}
 	var err error
-	if *d, err = time.ParseDuration(text); err != nil || *d <= 0 {
-		return fmt.Sprintf("is %q: use a positive duration, such as 2s", text)
+	if *d, err = time.ParseDuration(v.word()); err != nil || *d <= 0 {
+		return fmt.Sprintf("is %q: use a positive duration, such as 2s", v)
+	}
+	return ""
+}
+
+// turnOn leaves a setting on that the program has turned on.
+func turnOn(setting *bool, v value) (complaint string) {
+	on, ok := v.boolean()
+	if !ok {
+		return fmt.Sprintf("is %q: use on or off", v)
+	}
+	*setting = *setting || on
+	return ""
+}
+
+func checkMebibytes(_ *Config, v value) (complaint string) {
+	if _, ok := v.mebibytes(); !ok && !v.isOff() {
+		return fmt.Sprintf("is %q: use a whole number of MiB", v)
 	}
 	return ""
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // Transport is what carries a stream's bytes. Its values are those of
@@ -56,6 +57,17 @@ const (
 
 // Has reports whether t is in s.
 func (s TransportSet) Has(t Transport) bool { return s&(1<<t) != 0 }
+
+// String returns a comma list.
+func (s TransportSet) String() string {
+	var names []string
+	for _, t := range [...]Transport{SHM, RDMA, TCP} {
+		if s.Has(t) {
+			names = append(names, t.String())
+		}
+	}
+	return strings.Join(names, ",")
+}
 
 // Misses is why each fast transport was not used, or nil if it was or came later.
 type Misses [Transports]error

@@ -1,9 +1,10 @@
 package status
 
 import (
-	"os"
 	"sync"
 	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/internal/config"
 )
 
 // The events in the lives of this process's connections.
@@ -67,7 +68,7 @@ func NotePlain(c Cause) {
 }
 
 var stayIfAsked = sync.OnceFunc(func() {
-	if os.Getenv("SDPNET_STATS") == "1" {
+	if config.AlwaysListed() {
 		registry.listed.Add(1)
 		settleSoon()
 	}

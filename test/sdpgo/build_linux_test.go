@@ -176,7 +176,6 @@ func publish(t *testing.T, dir, path string, files fs.FS) {
 
 func TestInstallByVersion(t *testing.T) {
 	needSlowTests(t)
-	const module = "github.com/sdpnet/sdpnet"
 	proxy, gobin, modules := t.TempDir(), t.TempDir(), t.TempDir()
 	publish(t, proxy, module, os.DirFS("../.."))
 	publish(t, proxy, "example.test/probe", probeModule(t, nil))
@@ -194,4 +193,5 @@ func TestInstallByVersion(t *testing.T) {
 	require.NoError(t, os.RemoveAll(modules), "as go clean -modcache does")
 	run(t, "/", env, installed, "install", "example.test/probe@v1.0.0")
 	dialing(filepath.Join(gobin, "probe")).requireFast(t)
+	assert.Contains(t, run(t, gobin, nil, "go", "version", "-m", "probe"), "\tdep\t"+module+"\tv1.0.0\th1:")
 }

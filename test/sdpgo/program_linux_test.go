@@ -55,7 +55,7 @@ func TestProgramIsListed(t *testing.T) {
 	require.Len(t, listed[i].Listeners, 1)
 	assert.Equal(t, p.RemoteAddr().String(), listed[i].Listeners[0].Addr)
 	require.Len(t, listed[i].Conns, 1)
-	assert.Equal(t, "shm", listed[i].Conns[0].Transport)
+	assert.Equal(t, "shm", listed[i].Conns[0].Transport.String())
 	assert.Equal(t, p.LocalAddr().String(), listed[i].Conns[0].Remote)
 }
 
