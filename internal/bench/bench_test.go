@@ -235,7 +235,7 @@ func TestServerLimits(t *testing.T) {
 	})
 	t.Run("lifetime", func(t *testing.T) {
 		dial, complaint := serve(t, &Server{Lifetime: brief})
-		_, err := Load{dial, 1, 64, Window{Length: patience}}.PingPong(t.Context())
+		_, err := Load{Dial: dial, Conns: 1, Size: 64, Window: Window{Length: patience}}.PingPong(t.Context())
 		assert.Error(t, err)
 		assert.ErrorIs(t, complaint(), os.ErrDeadlineExceeded)
 	})

@@ -1,6 +1,6 @@
-// Package bench holds what the project's benchmarks share: the workloads, the
-// server that answers them, and the way to start a second process. It knows
-// nothing of transports: it is handed listeners and dial functions.
+// Package bench holds what sdpcat bench and the harness in bench/ share: the
+// workloads, the server that answers them, and the way to start a second process.
+// It knows nothing of transports: it is handed listeners and dial functions.
 //
 // # Protocol
 //

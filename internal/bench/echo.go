@@ -91,9 +91,9 @@ func (l Load) withEchoes(ctx context.Context, run func([]Op) (Result, error)) (R
 	return r, orCause(ctx, err)
 }
 
-// Visit returns an operation that dials, makes one round trip and closes. It
+// Visit returns an operation that dials, makes some round trips and closes. It
 // may be called by several goroutines at once.
-func (l Load) Visit(ctx context.Context) Op {
+func (l Load) Visit(ctx context.Context, trips int) Op {
 	out := append(request{kindEcho, l.Size}.append(nil), Message(l.Size)...)
 	return func() error {
 		c, err := l.Dial(ctx)
@@ -101,11 +101,16 @@ func (l Load) Visit(ctx context.Context) Op {
 			return err
 		}
 		defer context.AfterFunc(ctx, func() { c.Close() })()
-		return errors.Join(exchange(c, out, make([]byte, l.Size)), c.Close())
+		in := make([]byte, l.Size)
+		err = exchange(c, out, in)
+		for n := 1; n < trips && err == nil; n++ {
+			err = exchange(c, out[requestLen:], in)
+		}
+		return errors.Join(err, c.Close())
 	}
 }
 
 // Churn counts the visits of Conns callers.
 func (l Load) Churn(ctx context.Context) (Result, error) {
-	return l.Rate(ctx, slices.Repeat([]Op{l.Visit(ctx)}, l.Conns)...)
+	return l.Rate(ctx, slices.Repeat([]Op{l.Visit(ctx, 1)}, l.Conns)...)
 }

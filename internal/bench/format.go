@@ -14,8 +14,6 @@ const (
 	PerSecond      Unit = "1/s"
 	BytesPerSecond Unit = "B/s"
 	Bytes          Unit = "B"
-	Footprint      Unit = "MiB"   // memory in use, counted in bytes
-	Cores          Unit = "cores" // processor time over elapsed time
 )
 
 // Format writes v to three digits, with its unit.
@@ -33,10 +31,6 @@ func (u Unit) Format(v float64) string {
 			return strconv.Itoa(int(v)) + " B"
 		}
 		names = []string{" B", " kB", " MB", " GB", " TB"}
-	case Footprint:
-		return threeDigits(v/(1<<20)) + " MiB"
-	case Cores:
-		return threeDigits(100*v) + "%"
 	default:
 		names = []string{" " + string(u)}
 	}
@@ -49,7 +43,7 @@ func (u Unit) Format(v float64) string {
 // Speedup returns how many times better the figures of a are than those of b,
 // as the median over rounds.
 func (u Unit) Speedup(a, b []float64) (float64, error) {
-	if u == Nanoseconds || u == Footprint || u == Cores {
+	if u == Nanoseconds {
 		return MedianRatio(b, a)
 	}
 	return MedianRatio(a, b)

@@ -14,6 +14,7 @@ const precision = 7
 type Histogram struct {
 	buckets [(64 - precision) << precision]uint64
 	count   uint64
+	sum     time.Duration
 }
 
 // Add counts d. Anything below a nanosecond counts as one.
@@ -22,6 +23,7 @@ func (h *Histogram) Add(d time.Duration) {
 	shift := max(bits.Len64(v)-precision-1, 0)
 	h.buckets[shift<<precision+int(v>>shift)]++
 	h.count++
+	h.sum += d
 }
 
 func (h *Histogram) merge(other *Histogram) {
@@ -29,10 +31,14 @@ func (h *Histogram) merge(other *Histogram) {
 		h.buckets[i] += other.buckets[i]
 	}
 	h.count += other.count
+	h.sum += other.sum
 }
 
 // Count returns how many durations were added.
 func (h *Histogram) Count() uint64 { return h.count }
+
+// Mean returns the mean duration, or zero if there are none.
+func (h *Histogram) Mean() time.Duration { return h.sum / time.Duration(max(h.count, 1)) }
 
 // Quantile returns the least duration that a share q of all do not exceed, or
 // zero if there are none.

@@ -14,6 +14,9 @@ type Load struct {
 	Conns int // connections at once
 	Size  int // bytes in a message
 	Window
+
+	// Memory, if set, gives the memory that an upload writes from.
+	Memory func(size int) []byte
 }
 
 // orCause replaces the error of a connection that was closed because ctx ended.

@@ -160,24 +160,6 @@ func (w Window) Latency(ctx context.Context, pace Pace, ops ...Op) (Result, erro
 	return r, err
 }
 
-// Compute keeps a processor busy for d.
-func Compute(d time.Duration) {
-	for start := time.Now(); time.Since(start) < d; {
-	}
-}
-
-// Lateness sleeps for interval again and again during d, and returns by how
-// much the sleeps ran over.
-func Lateness(d, interval time.Duration) *Histogram {
-	h := new(Histogram)
-	for start := time.Now(); time.Since(start) < d || h.Count() == 0; {
-		before := time.Now()
-		time.Sleep(interval)
-		h.Add(time.Since(before) - interval)
-	}
-	return h
-}
-
 func sleep(ctx context.Context, d time.Duration) {
 	t := time.NewTimer(d)
 	defer t.Stop()

@@ -6,7 +6,7 @@ import (
 	"fmt"
 )
 
-// MaxSize is the largest message that a client may ask for.
+// MaxSize is the largest message that a client may ask for by default.
 const MaxSize = 1 << 20
 
 const (
@@ -33,7 +33,7 @@ func (r request) append(b []byte) []byte {
 	return binary.BigEndian.AppendUint32(b, uint32(r.size))
 }
 
-func parseRequest(b [requestLen]byte) (request, error) {
+func parseRequest(b [requestLen]byte, maxSize int) (request, error) {
 	if string(b[:len(magic)]) != magic {
 		return request{}, errors.New("not a benchmark request of this version")
 	}
@@ -41,8 +41,8 @@ func parseRequest(b [requestLen]byte) (request, error) {
 	if k < kindEcho || k > kindSource {
 		return request{}, fmt.Errorf("unknown workload %d", k)
 	}
-	if size == 0 || size > MaxSize {
-		return request{}, fmt.Errorf("message size %d is outside 1 to %d", size, MaxSize)
+	if size == 0 || int64(size) > int64(maxSize) {
+		return request{}, fmt.Errorf("message size %d is outside 1 to %d", size, maxSize)
 	}
 	return request{k, int(size)}, nil
 }

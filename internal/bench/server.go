@@ -29,6 +29,12 @@ type Server struct {
 	// Lifetime is how long a connection may last after its request.
 	Lifetime time.Duration
 
+	// MaxSize, if set, replaces the constant of that name.
+	MaxSize int
+
+	// Memory, if set, gives the memory that a sink reads into.
+	Memory func(size int) []byte
+
 	// ReadSize, if set, is how many bytes a sink offers to each Read.
 	ReadSize int
 
@@ -88,7 +94,7 @@ func (s *Server) answer(c net.Conn) error {
 	if _, err := io.ReadFull(c, head[:]); err != nil {
 		return unlessEOF(err)
 	}
-	req, err := parseRequest(head)
+	req, err := parseRequest(head, cmp.Or(s.MaxSize, MaxSize))
 	if err != nil {
 		return err
 	}
@@ -131,7 +137,12 @@ func echo(c net.Conn, size int) error {
 // sink checks only the last byte of each read: a pass over all of them would
 // cost as much as the transfer that is being measured.
 func (s *Server) sink(c net.Conn, size int) error {
-	buf := make([]byte, cmp.Or(s.ReadSize, max(size, sinkBuffer)))
+	var buf []byte
+	if n := cmp.Or(s.ReadSize, max(size, sinkBuffer)); s.Memory != nil {
+		buf = s.Memory(n)
+	} else {
+		buf = make([]byte, n)
+	}
 	var total uint64
 	report := func() error { return binary.Write(c, binary.BigEndian, total) }
 	for {

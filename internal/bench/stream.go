@@ -62,6 +62,9 @@ func (l Load) Upload(ctx context.Context) (Result, error) {
 		uploads := make([]upload, len(conns))
 		for i, c := range conns {
 			uploads[i] = upload{conn: c, msg: Message(l.Size)}
+			if l.Memory != nil {
+				uploads[i].msg = append(l.Memory(l.Size)[:0], uploads[i].msg...)
+			}
 		}
 		if l.Ready != nil {
 			if _, err := writeAll(ctx, uploads, l.warmUp, (*upload).askForCount); err != nil {
@@ -72,6 +75,28 @@ func (l Load) Upload(ctx context.Context) (Result, error) {
 		defer call(l.Closed)
 		return writeAll(ctx, uploads, func(ctx context.Context) { sleep(ctx, l.Length) }, (*upload).finish)
 	})
+}
+
+// Delivery returns an operation that dials, writes count messages, waits until the
+// server has confirmed them, and closes.
+func (l Load) Delivery(ctx context.Context, count int) Op {
+	msg := Message(l.Size)
+	first := append(request{kindSink, l.Size}.append(nil), msg...)
+	return func() error {
+		c, err := l.Dial(ctx)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		_, err = c.Write(first)
+		for n := 1; n < count && err == nil; n++ {
+			_, err = c.Write(msg)
+		}
+		if err != nil {
+			return err
+		}
+		return (&upload{conn: c, msg: msg, sent: int64(count)}).confirm((*upload).finish)
+	}
 }
 
 // writeAll writes on every connection until wait returns. Then end makes each
@@ -113,17 +138,22 @@ func (u *upload) writeUntil(stop *atomic.Bool, end func(*upload) error) (n int64
 		}
 	}
 	u.sent += n
+	return n, u.confirm(end)
+}
+
+// confirm has end make the sink report, and checks its count.
+func (u *upload) confirm(end func(*upload) error) error {
 	if err := end(u); err != nil {
-		return 0, err
+		return err
 	}
 	var got int64
 	if err := binary.Read(u.conn, binary.BigEndian, &got); err != nil {
-		return 0, fmt.Errorf("waiting for the sink's count: %w", err)
+		return fmt.Errorf("waiting for the sink's count: %w", err)
 	}
 	if want := u.sent * int64(len(u.msg)); got != want {
-		return 0, fmt.Errorf("the sink read %d bytes of %d", got, want)
+		return fmt.Errorf("the sink read %d bytes of %d", got, want)
 	}
-	return n, nil
+	return nil
 }
 
 func (u *upload) askForCount() error {
