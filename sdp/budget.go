@@ -1,6 +1,8 @@
 package sdp
 
 import (
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -14,6 +16,9 @@ var (
 	// spillBudget limits the spilled bytes of the whole process.
 	spillBudget = config.Budget
 
+	// spillCeiling limits them whatever the need, unless the budget is higher.
+	spillCeiling = func() int64 { return host.MemoryLimits().Bytes / 8 }
+
 	// assuredSlack is what each connection may spill when the budget is used up, so
 	// that stalled connections cannot make a healthy one block.
 	assuredSlack = 64 << 10
@@ -21,11 +26,14 @@ var (
 
 func budgetRoom() int64 { return spillBudget() - status.Buffered.Load() }
 
-// assuredRoom is what is left of the assured slack. Even that ends before spilled
-// bytes take a quarter of the process's memory.
+// ceilingRoom is what is left for the spills that the budget does not stop: the assured
+// slack, and those that our own Write needs.
+func ceilingRoom() int64 { return spillCeiling() - status.Buffered.Load() }
+
+// assuredRoom is what is left of the assured slack.
 func (c *Conn) assuredRoom() int64 {
 	room := assuredSlack - c.in.spill.size
-	if room <= 0 || status.Buffered.Load() >= host.MemoryLimits().Bytes/4 {
+	if room <= 0 || ceilingRoom() <= 0 {
 		return 0
 	}
 	return int64(room)
@@ -35,8 +43,8 @@ func (c *Conn) assuredRoom() int64 {
 // connections have used up the budget. Nothing on their own links would ever
 // tell them that it is back, so one timer looks while there are any.
 var budgetWaiters struct {
-	sync.Mutex // taken after Conn.mu
-	conns      map[*Conn]struct{}
+	sync.Mutex                // taken after Conn.mu
+	conns      map[*Conn]bool // true if its own Write is stuck too
 	timer      *time.Timer
 }
 
@@ -51,15 +59,19 @@ func (c *Conn) awaitBudget() {
 	if room >= int64(c.in.limit-c.in.spill.size) || room >= int64(controlCredits*c.link.RecvSize()) {
 		return
 	}
+	c.joinBudgetWaiters(false)
+}
+
+func (c *Conn) joinBudgetWaiters(starved bool) {
 	c.in.overBudget = true
 	b := &budgetWaiters
 	b.Lock()
 	defer b.Unlock()
 	if len(b.conns) == 0 {
-		b.conns = map[*Conn]struct{}{}
+		b.conns = map[*Conn]bool{}
 		b.timer = time.AfterFunc(budgetPoll, pollBudget)
 	}
-	b.conns[c] = struct{}{}
+	b.conns[c] = starved
 }
 
 func (c *Conn) leaveBudget() {
@@ -78,7 +90,8 @@ func pollBudget() {
 	b := &budgetWaiters
 	b.Lock()
 	conns := b.conns
-	if len(conns) > 0 && budgetRoom() <= spillBudget()/64 {
+	canFeed := ceilingRoom() > 0 && slices.Contains(slices.Collect(maps.Values(conns)), true)
+	if len(conns) > 0 && budgetRoom() <= spillBudget()/64 && !canFeed {
 		b.timer.Reset(budgetPoll)
 		b.Unlock()
 		return

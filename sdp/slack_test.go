@@ -63,12 +63,42 @@ func TestUnreadDataDoesNotHoldUpTheOtherDirection(t *testing.T) {
 	})
 }
 
-// The peer's ring has credits to spare, and no room for the smallest message.
+// The peer's ring has credits to spare, and no room for more data.
 func TestFullRingDoesNotHoldUpTheOtherDirection(t *testing.T) {
 	limitSpill(t, 0, 0)
 	play(t, scene{link: links["shared"]}, func(w *world) {
 		w.send(w.a, 0, 2*(1024-headerLen))
 		w.together(func() { w.send(w.b, 0, 64<<10) }, func() { w.receive(w.a, 0, 64<<10) })
+	})
+}
+
+// An end whose own Write is stuck keeps to the budget too.
+func TestBudgetHoldsWhileBothEndsAreStuck(t *testing.T) {
+	limitSpill(t, 0, 0)
+	play(t, scene{link: memlink.Config{Buffers: 64, RecvSize: 1024, RingBytes: 4096}}, func(w *world) {
+		var toA, toB int
+		w.together(func() { toB = w.fill(w.a, 0) }, func() { toA = w.fill(w.b, 0) })
+		require.Zero(w, status.Buffered.Load())
+		w.together(func() { w.receive(w.a, 0, toA) }, func() { w.receive(w.b, 0, toB) })
+	})
+}
+
+func TestWriteThatNeedsASpillWaitsAtTheCeiling(t *testing.T) {
+	const ceiling, size = 1 << 20, 256 << 10
+	limitSpill(t, 0, 0)
+	old := spillCeiling
+	spillCeiling = func() int64 { return ceiling }
+	t.Cleanup(func() { spillCeiling = old })
+	play(t, scene{link: memlink.Config{Buffers: 16, RecvSize: 1024}}, func(w *world) {
+		status.Buffered.Add(ceiling) // held by other connections
+		n := w.fill(w.a, 0)
+		w.together(func() { w.send(w.b, 0, size) }, func() { w.receive(w.a, 0, size) }, func() {
+			time.Sleep(10 * time.Second)
+			if status.Buffered.Add(-ceiling) != 0 || w.b.Counters().BytesSent == size {
+				w.Error("the ceiling was ignored")
+			}
+		})
+		w.receive(w.b, 0, n)
 	})
 }
 

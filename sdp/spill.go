@@ -14,7 +14,8 @@ const (
 	minReadBuffer     = 64 << 10
 	maxReadBuffer     = 64 << 20
 
-	spillChunk = 32 << 10
+	smallChunk = 4 << 10
+	largeChunk = 32 << 10
 )
 
 // heldMessage is unread payload that is still in a link buffer.
@@ -66,17 +67,24 @@ func (q *spillQueue) append(b []byte) {
 	q.size += len(b)
 	status.Buffered.Add(int64(len(b)))
 	for len(b) > 0 {
-		if len(q.chunks) == 0 || q.chunks[len(q.chunks)-1].Len() == spillChunk {
-			q.chunks = append(q.chunks, spillPool.Get())
+		if n := len(q.chunks); n == 0 || q.chunks[n-1].Len() == cap(q.chunks[n-1].B) {
+			q.chunks = append(q.chunks, q.newChunk())
 		}
 		last := q.chunks[len(q.chunks)-1]
-		n := min(len(b), spillChunk-last.Len())
-		if need := last.Len() + n; need > cap(last.B) {
-			last.B = append(make([]byte, 0, min(2*need, spillChunk)), last.B...)
-		}
+		n := min(len(b), cap(last.B)-last.Len())
 		last.B = append(last.B, b[:n]...)
 		b = b[n:]
 	}
+}
+
+// newChunk returns a chunk that is small beside the queue. It never grows. So the heap
+// holds little more than the bytes that the budget counts, and no garbage.
+func (q *spillQueue) newChunk() *bytebufferpool.ByteBuffer {
+	chunk := spillPool.Get()
+	if size := min(max(min(2*q.size, smallChunk), q.size/8), largeChunk); cap(chunk.B) < size/2 {
+		chunk.B = make([]byte, 0, size)
+	}
+	return chunk
 }
 
 func (q *spillQueue) peek() []byte { return q.chunks[0].B[q.offset:] }
@@ -126,15 +134,20 @@ func (c *Conn) spillIfBlocked() {
 		}
 		return
 	}
-	// Our own sending needs the peer's updates, which need buffers and room.
-	sending := c.writer.want != 0 || c.out.pending != 0
-	starved := left < controlCredits && sending
-	pressure := c.link.Pressure()
-	room := math.MaxInt // for what we or the device need, no limit counts
-	if !starved && pressure != link.Urgent && (!sending || pressure != link.PeerWaiting) {
-		if left >= dataCredits && pressure == link.Relaxed {
+	// Our own sending needs the peer's updates, and those need buffers.
+	starved := left < controlCredits && (c.writer.want != 0 || c.out.pending != 0)
+	var room int
+	switch pressure := c.link.Pressure(); {
+	case pressure == link.Urgent:
+		room = math.MaxInt // the bytes only change from pinned memory to the heap
+	case starved:
+		if room = int(min(max(ceilingRoom(), budgetRoom(), 0), maxReadBuffer)); room == 0 {
+			c.joinBudgetWaiters(true)
 			return
 		}
+	case left >= dataCredits && pressure == link.Relaxed:
+		return
+	default:
 		if room = c.spillRoom(); room == 0 && (in.spill.size > 0 || in.stalled) {
 			c.awaitBudget() // or a Read will reopen the window
 			return

@@ -19,7 +19,7 @@ func Budget() int64 {
 	if bytes, ok := chosenBudget(); ok {
 		return bytes
 	}
-	return min(defaultBudget, host.MemoryLimits().Bytes/8)
+	return min(defaultBudget, host.MemoryLimits().Bytes/16)
 }
 
 var chosenBudget = sync.OnceValues(func() (int64, bool) { return lookUp(budgetVariable).mebibytes() })

@@ -58,8 +58,14 @@ type message struct {
 	key     link.Key
 }
 
-// room is what a message of n bytes takes of Config.RingBytes.
-func room(n int) int { return max(n, link.MinRoom) }
+// room is what a message of n bytes takes of Config.RingBytes. As on shared memory,
+// a control message takes none.
+func room(n int) int {
+	if n <= link.MinRoom {
+		return 0
+	}
+	return n
+}
 
 // enter starts a method that needs the engine's lock, and leave ends it.
 func (e *end) enter(method string) {
