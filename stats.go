@@ -11,7 +11,7 @@ import (
 type Stats struct {
 	Listeners int `json:"listeners"` // open now
 
-	// Conns counts the open connections that are not package net's own. SHMConns and
+	// Conns counts the open connections, other than plain TCP ones. SHMConns and
 	// RDMAConns count those of them that have a direction on that path now.
 	Conns     int `json:"conns"`
 	SHMConns  int `json:"shm_conns"`
@@ -90,7 +90,8 @@ func (c *CauseCounts) UnmarshalJSON(text []byte) error {
 	return err
 }
 
-// ReadStats returns the totals. It visits every open connection, but holds up no
+// ReadStats returns the totals. In a program that sdpgo has built, they include
+// package net's connections. It visits every open connection, but holds up no
 // open or close, and the data path pays nothing for it.
 func ReadStats() Stats {
 	s := status.ReadStats()

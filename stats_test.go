@@ -18,6 +18,31 @@ import (
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
+func TestShortConnectionsDoNotCountForAFastPath(t *testing.T) {
+	l, err := sdpnet.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer l.Close()
+	before := sdpnet.ReadStats()
+	for range 10 {
+		client, err := sdpnet.Dial("tcp", l.Addr().String())
+		require.NoError(t, err)
+		server, err := l.Accept()
+		require.NoError(t, err)
+		_, err = client.Write([]byte("hello"))
+		require.NoError(t, err)
+		_, err = io.ReadFull(server, make([]byte, 5))
+		require.NoError(t, err)
+		assert.LessOrEqual(t, sdpnet.ReadStats().SHMConns, before.SHMConns)
+		client.Close()
+		server.Close()
+	}
+	now := sdpnet.ReadStats()
+	assert.Equal(t, before.Opened+20, now.Opened)
+	assert.Equal(t, before.SHMOpened, now.SHMOpened)
+	assert.Equal(t, before.Paths.SHM, now.Paths.SHM)
+	assert.Equal(t, sdpnet.PathBytes{Sent: before.Paths.TCP.Sent + 50, Received: before.Paths.TCP.Received + 50}, now.Paths.TCP)
+}
+
 func TestStatsCountCauses(t *testing.T) {
 	type (
 		listen func(network, address string) (net.Listener, error)

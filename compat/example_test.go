@@ -64,13 +64,15 @@ func (statsCollector) Collect(ch chan<- prometheus.Metric) {
 		ch <- prometheus.MustNewConstMetric(prometheus.NewDesc("sdpnet_"+name, help, nil, labels), kind, value)
 	}
 	s := sdpnet.ReadStats()
-	put(gauge, "connections", "Open connections.", float64(s.SHMConns), prometheus.Labels{"transport": "shm"})
-	put(gauge, "connections", "Open connections.", float64(s.RDMAConns), prometheus.Labels{"transport": "rdma"})
+	put(gauge, "connections", "Connections on a fast path.", float64(s.SHMConns), prometheus.Labels{"path": "shm"})
+	put(gauge, "connections", "Connections on a fast path.", float64(s.RDMAConns), prometheus.Labels{"path": "rdma"})
 	put(gauge, "buffered_bytes", "Unread data on the heap.", float64(s.BufferedBytes), nil)
 	put(gauge, "pinned_bytes", "Memory registered for RDMA.", float64(s.PinnedBytes), nil)
 	put(counter, "fallbacks_total", "Dials that fell back to TCP.", float64(s.Fallbacks), nil)
-	put(counter, "sent_bytes_total", "Bytes sent on the fast paths.", float64(s.Counters.BytesSent), nil)
-	put(counter, "received_bytes_total", "Bytes received on the fast paths.", float64(s.Counters.BytesReceived), nil)
+	for path, bytes := range map[string]sdpnet.PathBytes{"tcp": s.Paths.TCP, "shm": s.Paths.SHM, "rdma": s.Paths.RDMA} {
+		put(counter, "sent_bytes_total", "Bytes sent, by path.", float64(bytes.Sent), prometheus.Labels{"path": path})
+		put(counter, "received_bytes_total", "Bytes received, by path.", float64(bytes.Received), prometheus.Labels{"path": path})
+	}
 	put(counter, "credit_stalls_total", "Writes that waited for the peer.", float64(s.Counters.CreditStalls), nil)
 }
 
@@ -79,14 +81,16 @@ func Example_prometheus() {
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(statsCollector{})
 	// This is what promhttp.HandlerFor(registry, ...) would serve.
-	scrape := func(name string) float64 {
+	scrape := func(name, path string) float64 {
 		families, err := registry.Gather()
 		if err != nil {
 			log.Fatal(err)
 		}
 		for _, f := range families {
-			if f.GetName() == name {
-				return f.GetMetric()[0].GetCounter().GetValue()
+			for _, m := range f.GetMetric() {
+				if f.GetName() == name && m.GetLabel()[0].GetValue() == path {
+					return m.GetCounter().GetValue()
+				}
 			}
 		}
 		return 0
@@ -103,8 +107,9 @@ func Example_prometheus() {
 	}
 	defer c.Close()
 
-	before := scrape("sdpnet_sent_bytes_total")
-	fmt.Fprint(c, "hello")
-	fmt.Println("sdpnet_sent_bytes_total grew by", scrape("sdpnet_sent_bytes_total")-before)
-	// Output: sdpnet_sent_bytes_total grew by 5
+	const sent = "sdpnet_sent_bytes_total"
+	tcp, shm := scrape(sent, "tcp"), scrape(sent, "shm")
+	fmt.Fprint(c, "hello") // too little for the stream to move
+	fmt.Println("tcp grew by", scrape(sent, "tcp")-tcp, "and shm by", scrape(sent, "shm")-shm)
+	// Output: tcp grew by 5 and shm by 0
 }

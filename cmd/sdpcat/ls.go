@@ -32,11 +32,10 @@ Examples:
 func runLs(args []string) error {
 	fs := newFlagSet(lsHelp)
 	var (
-		whom      = fs.processFlags()
-		asJSON    = fs.Bool("json", false, "print the list as JSON, with every counter")
-		verbose   = fs.Bool("v", false, "add each stream's moves and counters, and why a listener lacks a transport")
-		port      = fs.Int("p", 0, "show only what has this local or remote `PORT`")
-		transport = fs.String("net", "", "show only what is on, or listens on, this `TRANSPORT`: shm, rdma or tcp")
+		whom    = fs.processFlags()
+		asJSON  = fs.Bool("json", false, "print the list as JSON, with every counter")
+		verbose = fs.Bool("v", false, "add each stream's moves and counters, and why a listener lacks a transport")
+		what    = fs.streamFlags()
 	)
 	operands, err := fs.parse(args)
 	switch {
@@ -44,16 +43,12 @@ func runLs(args []string) error {
 		return err
 	case len(operands) > 0:
 		return usagef("ls takes no operands")
-	case *port < 0 || *port > 65535:
-		return usagef("%d is not a port", *port)
-	case !slices.Contains([]string{"", "shm", "rdma", "tcp"}, *transport):
-		return usagef("-net takes shm, rdma or tcp")
 	}
-	processes, err := whom.ask()
+	processes, err := whom.ask(status.Query{})
 	if err != nil {
 		return err
 	}
-	processes = narrow(processes, *port, *transport)
+	processes = narrow(processes, int(what.port), what.transport)
 	addAdapters(processes)
 	if *asJSON {
 		return printJSON(processes)
@@ -62,7 +57,7 @@ func runLs(args []string) error {
 }
 
 // narrow keeps what has the port and the transport, where those are set. A
-// process that did not answer stays, since it may have them.
+// process stays if it is held down, or if it did not answer and so may have them.
 func narrow(processes []status.Process, port int, transport string) []status.Process {
 	wanted := func(addrs, transports []string) bool {
 		hasPort := func(addr string) bool { return strings.HasSuffix(addr, ":"+strconv.Itoa(port)) }
@@ -75,7 +70,9 @@ func narrow(processes []status.Process, port int, transport string) []status.Pro
 			return !wanted([]string{c.Local, c.Remote}, []string{c.Sending.String(), c.Receiving.String()})
 		})
 	}
-	return slices.DeleteFunc(processes, func(p status.Process) bool { return len(p.Listeners)+len(p.Conns) == 0 && p.State == "" })
+	return slices.DeleteFunc(processes, func(p status.Process) bool {
+		return len(p.Listeners)+len(p.Conns)+len(p.Orders) == 0 && p.State == ""
+	})
 }
 
 // addAdapters names the adapters of direct connections in this namespace, which
@@ -103,6 +100,7 @@ func writeProcesses(out io.Writer, processes []status.Process, verbose bool) err
 	writeRow(w, "PATH", "LOCAL", "REMOTE", "UNREAD", "SENT", "READ")
 	for _, p := range processes {
 		writeHeading(w, p.Identity)
+		writeOrders(w, p.Orders)
 		for _, l := range p.Listeners {
 			writeRow(w, "listen", l.Addr, strings.Join(l.Transports, ","), strconv.Itoa(l.Queued))
 			for _, t := range slices.Sorted(maps.Keys(l.PassedOver)) {

@@ -91,7 +91,7 @@ func TestLsShowsOtherProcesses(t *testing.T) {
 			path += ` \w+`
 		}
 		table := ls(t, "-process", fmt.Sprint(server.Process.Pid)).output()
-		assert.Regexp(t, fmt.Sprintf(`(?m)^exe, pid %d, uid \d+\n  listen +%s +%s +0\n  %s +%[2]s +\S+ +0 +0 +5$`,
+		assert.Regexp(t, fmt.Sprintf(`(?m)^exe, pid %d, uid \d+, sdpnet \S+\n  listen +%s +%s +0\n  %s +%[2]s +\S+ +0 +0 +5$`,
 			server.Process.Pid, address, transport, path), table)
 	})
 }
@@ -180,7 +180,7 @@ func TestRootSeesOtherNamespaces(t *testing.T) {
 		"$0" ls; "$0" ls -here -json`)
 	testenv.Program(t, "unshare")
 	p.SysProcAttr.Cloneflags, p.SysProcAttr.Unshareflags = unix.CLONE_NEWPID, unix.CLONE_NEWNS
-	assert.Regexp(t, `uid 0, net:\[\d+\]\n  listen +\S+:7000 .*\n\[\]\n$`, p.output())
+	assert.Regexp(t, `uid 0, net:\[\d+\], sdpnet \S+\n  listen +\S+:7000 .*\n\[\]\n$`, p.output())
 }
 
 func TestLsFitsTheScreen(t *testing.T) {

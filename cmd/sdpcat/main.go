@@ -1,7 +1,8 @@
 // Sdpcat is netcat for sdpnet: it copies its standard input and output over
 // shared memory, RDMA or TCP. Its subcommands measure the transports, explain
-// why one is not used, list adapters, connections and totals, and forward the
-// connections of other programs. Run sdpcat -h, or see docs/sdpcat.md.
+// why one is not used, list adapters, connections and totals, put a running
+// program's streams on TCP, and forward the connections of other programs. Run
+// sdpcat -h, or see docs/sdpcat.md.
 package main
 
 import (
@@ -38,6 +39,8 @@ var subcommands = map[string]func(args []string) error{
 	"bench":   runBench,
 	"devices": runDevices,
 	"doctor":  runDoctor,
+	"down":    runDown,
+	"up":      runUp,
 	"ls":      runLs,
 	"stats":   runStats,
 	"proxy":   runProxy,

@@ -25,6 +25,8 @@ const netcatHelp = `Usage:
   sdpcat devices                    list RDMA adapters
   sdpcat ls                         list listeners and connections of running programs
   sdpcat stats                      print their totals, and why connections are on TCP
+  sdpcat down PID                   put a program's streams on TCP, and keep them there
+  sdpcat up PID                     undo that
   sdpcat proxy LISTEN TARGET        forward connections for other programs
 
 sdpcat copies standard input to a connection, and the connection to standard

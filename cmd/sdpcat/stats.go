@@ -24,18 +24,21 @@ started with SDPNET_STATS=1.
 Examples:
   sdpcat stats
   sdpcat stats -json | jq '.[].stats.stayed_on_tcp'
+  sdpcat stats -prometheus
 `
 
 type processStats struct {
 	status.Identity
-	Stats *status.Stats `json:"stats"` // nil if it did not say
+	Orders []status.Order `json:"orders,omitempty"`
+	Stats  *status.Stats  `json:"stats"` // nil if it did not say
 }
 
 func runStats(args []string) error {
 	fs := newFlagSet(statsHelp)
 	var (
-		whom   = fs.processFlags()
-		asJSON = fs.Bool("json", false, "print the totals as JSON")
+		whom         = fs.processFlags()
+		asJSON       = fs.Bool("json", false, "print the totals as JSON")
+		asPrometheus = fs.Bool("prometheus", false, "print the totals in Prometheus's text format")
 	)
 	operands, err := fs.parse(args)
 	if err != nil {
@@ -44,13 +47,19 @@ func runStats(args []string) error {
 	if len(operands) > 0 {
 		return usagef("stats takes no operands")
 	}
-	processes, err := whom.ask()
+	if *asJSON && *asPrometheus {
+		return usagef("choose -json or -prometheus")
+	}
+	processes, err := whom.ask(status.Query{OnlyStats: true})
 	if err != nil {
 		return err
 	}
+	if *asPrometheus {
+		return writePrometheus(os.Stdout, processes)
+	}
 	all := []processStats{}
 	for _, p := range processes {
-		s := processStats{Identity: p.Identity}
+		s := processStats{Identity: p.Identity, Orders: p.Orders}
 		if p.State == "" {
 			s.Stats = &p.Stats
 		}
@@ -82,6 +91,7 @@ func writeStats(out io.Writer, all []processStats) error {
 	}
 	for _, p := range all {
 		writeHeading(w, p.Identity)
+		writeOrders(w, p.Orders)
 		s := p.Stats
 		if s == nil {
 			continue
@@ -91,8 +101,8 @@ func writeStats(out io.Writer, all []processStats) error {
 			line("on "+t.String(), "%s sent, %s read%s", size(s.Paths[t].Sent), size(s.Paths[t].Received), conns)
 		}
 		line("connections", "%d open of %d", s.Conns, s.Opened)
-		path(config.SHM, fmt.Sprintf(", by %d connections, %d there now", s.SHMOpened, s.SHMConns))
-		path(config.RDMA, fmt.Sprintf(", by %d connections, %d there now", s.RDMAOpened, s.RDMAConns))
+		path(config.SHM, fmt.Sprintf(", by %s, %d there now", count(s.SHMOpened, "connection"), s.SHMConns))
+		path(config.RDMA, fmt.Sprintf(", by %s, %d there now", count(s.RDMAOpened, "connection"), s.RDMAConns))
 		path(config.TCP, "")
 		line("memory", "%s held, %s pinned", size(uint64(s.Counters.MemoryHeld)), size(uint64(s.PinnedBytes)))
 		line("moved up", "%d", s.MovedUp)

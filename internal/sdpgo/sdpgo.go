@@ -11,6 +11,8 @@ import (
 	"net"
 	"syscall"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // Settings are those of one dial or listener.
@@ -76,6 +78,9 @@ type Stream interface {
 	RawWrite(f func(fd uintptr) bool) error
 	Detach() error
 }
+
+// Join lets a program that also imports the library count as one process: see package status.
+func Join(guest any) (host any) { return status.Join(guest) }
 
 // SettingsFor returns nil if the call that has ctx is to be left alone.
 func SettingsFor(ctx context.Context) (Settings, error) { return resolve(ctx) }

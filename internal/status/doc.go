@@ -1,11 +1,11 @@
-// Package status keeps the list of a process's connections and listeners, and
-// counts of what became of them. It lets other processes read these, as ss does
-// for sockets.
+// Package status is the one model of a process's streams, their moves, the causes
+// of those, and their counters. It lets other processes read these, as ss does for
+// sockets, and lets an operator put streams on TCP.
 //
 // While it has anything to list, a process listens on the abstract Unix socket
-// "@sdpnet-ls/RANDOM". A caller that is the same user or root is sent one
-// [Process] as JSON. Nothing is read from the caller.
+// "@sdpnet-ls/RANDOM". A caller that is the same user or root sends one request and
+// is sent one [Process], both as JSON. Nothing is read from any other caller.
 //
-// No connection is asked anything under a lock of this package, so whoever reads
-// the list holds up no open or close.
+// No connection is asked anything under a lock of the list, so whoever reads it
+// holds up no open or close.
 package status

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -17,6 +16,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 const (
@@ -26,19 +27,11 @@ const (
 	maxQueries = 256
 )
 
-// List asks every process in this network namespace that will tell us: all of
-// them if we are root, and otherwise our user's.
-func List(ctx context.Context) ([]Process, error) {
-	s := newSurvey()
-	return s.finish(ctx, s.ask(ctx, 0))
-}
-
-// ListEverywhere is List. For root it adds the other network namespaces that a
-// visible process is in, as far as it may enter them.
-func ListEverywhere(ctx context.Context) ([]Process, error) {
-	s := newSurvey()
+// Ask returns the answers to q, in the order of their PIDs.
+func Ask(ctx context.Context, q Query) ([]Process, error) {
+	s := &survey{Query: q, slots: make(chan struct{}, maxQueries), found: []Process{}}
 	err := s.ask(ctx, 0)
-	if os.Geteuid() != 0 {
+	if !q.Everywhere || os.Geteuid() != 0 {
 		return s.finish(ctx, err)
 	}
 	var own unix.Stat_t
@@ -61,14 +54,13 @@ func ListEverywhere(ctx context.Context) ([]Process, error) {
 
 // A survey gathers the reports of processes.
 type survey struct {
+	Query
 	slots   chan struct{}
 	reading sync.WaitGroup
 
 	mu    sync.Mutex // guards found
 	found []Process
 }
-
-func newSurvey() *survey { return &survey{slots: make(chan struct{}, maxQueries)} }
 
 func (s *survey) finish(ctx context.Context, err error) ([]Process, error) {
 	s.reading.Wait()
@@ -96,14 +88,14 @@ func (s *survey) ask(ctx context.Context, namespace uint64) error {
 	names, err := serverNames()
 	for _, name := range names {
 		s.slots <- struct{}{}
-		c, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
+		c, err := dial(name)
 		s.reading.Go(func() {
 			defer func() { <-s.slots }()
 			if err != nil {
 				return // it has just stopped serving
 			}
 			defer c.Close()
-			if p, err := query(ctx, c); err == nil {
+			if p, err := s.put(ctx, c); err == nil {
 				p.Namespace = namespace
 				s.mu.Lock()
 				defer s.mu.Unlock()
@@ -112,6 +104,18 @@ func (s *survey) ask(ctx context.Context, namespace uint64) error {
 		})
 	}
 	return err
+}
+
+func dial(name string) (*host.UnixConn, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Connect(fd, &unix.SockaddrUnix{Name: name}); err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return host.NewUnixConn(fd), nil
 }
 
 func serverNames() ([]string, error) {
@@ -140,32 +144,36 @@ func namesIn(readTable func() ([]byte, error)) ([]string, error) {
 	return slices.Compact(names), nil
 }
 
-// query reads a report. Who the process is, we take from the kernel. The rest is
+var errNotChosen = errors.New("the query is for other processes")
+
+// put puts q to one process. Who that is, we take from the kernel. The rest is
 // only its word.
-func query(ctx context.Context, c *net.UnixConn) (Process, error) {
+func (q Query) put(ctx context.Context, c *host.UnixConn) (Process, error) {
 	defer context.AfterFunc(ctx, func() { c.Close() })()
-	cred, err := peer(c)
+	cred, err := c.Peer()
 	if err != nil {
 		return Process{}, err
 	}
-	if us := os.Geteuid(); us != 0 && us != int(cred.Uid) {
-		return Process{}, os.ErrPermission
+	r, chosen := q.requestFor(int(cred.Pid))
+	if us := os.Geteuid(); !chosen || us != 0 && us != int(cred.Uid) {
+		return Process{}, errNotChosen
 	}
 	who := Identity{PID: int(cred.Pid), UID: int(cred.Uid)}
 	command, stopped := readStat(who.PID)
-	var p Process
+	p := Process{Listeners: []Listener{}, Conns: []Conn{}}
 	if stopped {
 		who.State = Stopped
 	} else if err = c.SetDeadline(time.Now().Add(patience)); err == nil {
+		_ = json.NewEncoder(c).Encode(r) // if the process has gone, the read says so
 		err = json.NewDecoder(io.LimitReader(c, maxReport)).Decode(&p)
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		who.State, err = Silent, nil
 	}
-	who.Command = cmp.Or(p.Command, command)
+	who.Command, who.Version = cmp.Or(p.Command, command), p.Version
 	p.Identity = who
-	if who.State != "" {
-		p.Listeners, p.Conns = []Listener{}, []Conn{}
+	if r.Command != "" && r.Command != who.Command {
+		return p, errNotChosen
 	}
 	return p, err
 }

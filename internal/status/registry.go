@@ -42,8 +42,8 @@ var registry struct {
 
 	mu        sync.Mutex // guards what follows; the atomics may be read without it
 	listeners map[*ListenerRecord]struct{}
-	server    *server
-	serving   atomic.Bool // server is set
+	stop      func()      // ends the server, if that runs
+	serving   atomic.Bool // stop is set
 	settling  atomic.Bool // a timer is about to call settle
 }
 
@@ -121,15 +121,15 @@ func settled() bool { return (registry.listed.Load() > 0) == registry.serving.Lo
 // It looks again after each change, because whoever changed the count meanwhile
 // may have seen the old state and thought it right.
 func settle() {
-	for g := &registry; !settled(); g.serving.Store(g.server != nil) {
+	for g := &registry; !settled(); g.serving.Store(g.stop != nil) {
 		switch {
-		case g.server != nil:
-			g.server.stop()
-			g.server = nil
+		case g.stop != nil:
+			g.stop()
+			g.stop = nil
 		case poller.InBubble():
 			return
 		default:
-			g.server = startServer()
+			g.stop = startServing()
 		}
 	}
 }

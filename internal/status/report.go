@@ -1,8 +1,13 @@
 package status
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"sync"
 
 	"github.com/sdpnet/sdpnet/internal/config"
 )
@@ -12,6 +17,9 @@ type Identity struct {
 	PID     int    `json:"pid"` // 0 if it is in another PID namespace
 	UID     int    `json:"uid"`
 	Command string `json:"command"`
+
+	// Version is that of the library. It is empty if the process did not say.
+	Version string `json:"version,omitempty"`
 
 	// Namespace is the inode of its network namespace, or 0 for the caller's.
 	Namespace uint64 `json:"net_namespace,omitempty"`
@@ -37,6 +45,9 @@ type Process struct {
 
 	// Orders are those of an operator that still hold, oldest first.
 	Orders []Order `json:"orders,omitempty"`
+
+	// Outcome is set if the process was given an order, and has obeyed it.
+	Outcome *Outcome `json:"outcome,omitempty"`
 
 	// Bytes sums the two directions of Stats.Paths.
 	Bytes PathTotals `json:"bytes"`
@@ -82,20 +93,47 @@ type Conn struct {
 	Counters  Counters         `json:"counters"`
 }
 
-func describe() Process {
-	p := Process{Listeners: []Listener{}, Conns: []Conn{}, Orders: standingOrders()}
+// ownAnswer speaks for this copy of the package.
+func ownAnswer(r request) Process {
+	p := Process{Identity: Identity{Version: version()}, Listeners: []Listener{}, Conns: []Conn{}}
 	if len(os.Args) > 0 {
 		p.Command = filepath.Base(os.Args[0])
 	}
-	for _, r := range listeners() {
-		p.Listeners = append(p.Listeners, r.Describe())
+	switch {
+	case r.Command != "" && r.Command != p.Command:
+		return p
+	case r.Order != nil:
+		p.Outcome = new(Obey(*r.Order))
+		return p
+	case !r.OnlyStats:
+		for _, l := range listeners() {
+			p.Listeners = append(p.Listeners, l.Describe())
+		}
+		walk(func(c *ConnRecord) { p.Conns = append(p.Conns, c.describe()) })
 	}
-	walk(func(r *ConnRecord) { p.Conns = append(p.Conns, r.describe()) })
-	p.Stats = ReadStats()
-	paths := &p.Stats.Paths
-	p.Bytes = PathTotals{paths[config.TCP].Total(), paths[config.SHM].Total(), paths[config.RDMA].Total()}
+	p.Orders = standingOrders()
+	p.setStats(ownStats())
 	return p
 }
+
+func (p *Process) setStats(s Stats) {
+	p.Stats = s
+	p.Bytes = PathTotals{s.Paths[config.TCP].Total(), s.Paths[config.SHM].Total(), s.Paths[config.RDMA].Total()}
+}
+
+// version returns what the program's build info says of the library. If the program
+// both imports it and is built by sdpgo, there may be two.
+var version = sync.OnceValue(func() string {
+	var versions []string
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, m := range append(info.Deps, &info.Main) {
+			if m.Path == "github.com/sdpnet/sdpnet" {
+				versions = append(versions, cmp.Or(m.Replace, m).Version)
+			}
+		}
+	}
+	return cmp.Or(strings.Join(slices.Compact(versions), " and "), "(devel)")
+})
 
 func (r *ConnRecord) describe() Conn {
 	s := r.Source.Status()

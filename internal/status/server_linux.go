@@ -1,14 +1,11 @@
 package status
 
 import (
-	"cmp"
+	"context"
 	"crypto/rand"
 	"encoding/json"
-	"errors"
-	"net"
+	"io"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
 )
@@ -18,52 +15,41 @@ const (
 
 	// patience bounds each side's wait for the other, which may be stopped.
 	patience = 2 * time.Second
+
+	maxRequest = 4 << 10
 )
 
-type server struct{ l *net.UnixListener }
-
-// startServer returns a server, which is dead if the socket cannot be had:
-// connections matter more than the list of them.
-func startServer() *server {
-	l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: namePrefix + rand.Text()})
+// startServer returns the function that stops it. There is no server if the socket
+// cannot be had: connections matter more than the list of them.
+func startServer() (stop func()) {
+	l, err := host.Here.ListenUnix(namePrefix + rand.Text())
 	if err != nil {
-		return &server{}
+		return func() {}
 	}
 	go func() {
 		for {
-			c, err := l.AcceptUnix()
-			if errors.Is(err, net.ErrClosed) {
+			c, err := l.Accept(context.Background())
+			if err != nil {
 				return
-			} else if err != nil {
-				time.Sleep(100 * time.Millisecond)
-				continue
 			}
-			answer(c)
+			serve(c)
 		}
 	}()
-	return &server{l}
+	return func() { l.Close() }
 }
 
-func (s *server) stop() {
-	if s.l != nil {
-		s.l.Close()
-	}
-}
-
-func answer(c *net.UnixConn) {
+func serve(c *host.UnixConn) {
 	defer c.Close()
-	cred, err := peer(c)
-	if err != nil || !host.IsOwnerOrRoot(cred.Uid) || c.SetDeadline(time.Now().Add(patience)) != nil {
+	cred, err := c.Peer()
+	if err != nil || !host.IsOwnerOrRoot(cred.Uid) || c.SetDeadline(time.Now().Add(patience/2)) != nil {
 		return
 	}
-	_ = json.NewEncoder(c).Encode(describe()) // the caller's loss
-}
-
-func peer(c *net.UnixConn) (cred *unix.Ucred, err error) {
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return nil, err
+	var r request
+	if json.NewDecoder(io.LimitReader(c, maxRequest)).Decode(&r) != nil {
+		r = request{} // the caller only wants to read
 	}
-	ctlErr := raw.Control(func(fd uintptr) { cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	return cred, cmp.Or(ctlErr, err)
+	p := answer(r)
+	if c.SetDeadline(time.Now().Add(patience)) == nil {
+		_ = json.NewEncoder(c).Encode(p) // the caller's loss
+	}
 }

@@ -1,6 +1,8 @@
 package status
 
 import (
+	"maps"
+
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/physreg"
 )
@@ -58,7 +60,9 @@ func (t *totals) add(more totals) {
 }
 
 // ReadStats returns the process's totals.
-func ReadStats() Stats {
+func ReadStats() Stats { return answer(request{OnlyStats: true}).Stats }
+
+func ownStats() Stats {
 	var all totals
 	var now [config.Transports]int
 	closed := walk(func(r *ConnRecord) {
@@ -78,6 +82,36 @@ func ReadStats() Stats {
 		Paths: all.paths, Counters: all.counters,
 		BufferedBytes: Buffered.Load(), PinnedBytes: pinned, Registrations: registrations,
 	}
+}
+
+// plus returns the sum of both.
+func (s Stats) plus(o Stats) Stats {
+	s.Listeners += o.Listeners
+	s.Conns += o.Conns
+	s.SHMConns += o.SHMConns
+	s.RDMAConns += o.RDMAConns
+	s.Opened += o.Opened
+	s.SHMOpened += o.SHMOpened
+	s.RDMAOpened += o.RDMAOpened
+	s.Fallbacks += o.Fallbacks
+	s.StayedOnTCP = addCounts(s.StayedOnTCP, o.StayedOnTCP)
+	s.MovedUp += o.MovedUp
+	s.MovedDown = addCounts(s.MovedDown, o.MovedDown)
+	s.Paths.add(o.Paths)
+	s.Counters.Add(o.Counters)
+	s.BufferedBytes += o.BufferedBytes
+	s.PinnedBytes += o.PinnedBytes
+	s.Registrations += o.Registrations
+	return s
+}
+
+func addCounts(a, b map[string]uint64) map[string]uint64 {
+	sum := map[string]uint64{}
+	maps.Copy(sum, a)
+	for cause, n := range b {
+		sum[cause] += n
+	}
+	return sum
 }
 
 // on reports whether either direction is on that path.

@@ -88,25 +88,19 @@ func TestTallyIsBounded(t *testing.T) {
 	require.EqualValues(t, 10*(100-maxCauses), counts[otherCauses])
 }
 
-func dial(name string) (*net.UnixConn, error) {
-	return net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
-}
-
 func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
 	r := addConn(7)
 	registry.mu.Lock()
 	settle()
-	name := registry.server.l.Addr().String()
 	registry.mu.Unlock()
-	names, err := serverNames()
-	require.NoError(t, err)
-	require.Contains(t, names, name)
-
-	c, err := dial(name)
-	require.NoError(t, err)
-	defer c.Close()
-	p, err := query(t.Context(), c)
-	require.NoError(t, err)
+	ours := func() []Process {
+		found, err := Ask(t.Context(), Query{Process: fmt.Sprint(os.Getpid())})
+		require.NoError(t, err)
+		return found
+	}
+	found := ours()
+	require.Len(t, found, 1)
+	p := found[0]
 	require.Equal(t, os.Getpid(), p.PID)
 	require.Equal(t, []Conn{{
 		Transport: config.SHM, Sending: config.SHM, Receiving: config.SHM, Local: "127.0.0.1:1", Remote: "127.0.0.1:2",
@@ -114,13 +108,7 @@ func TestServerAnswersWhileThereIsSomethingToList(t *testing.T) {
 	}}, p.Conns)
 
 	r.Remove()
-	require.Eventually(t, func() bool {
-		c, err := dial(name)
-		if err == nil {
-			c.Close()
-		}
-		return err != nil
-	}, time.Minute, 50*time.Millisecond)
+	require.Eventually(t, func() bool { return len(ours()) == 0 }, time.Minute, 50*time.Millisecond)
 }
 
 func TestServersThatLieOrAreSilent(t *testing.T) {
@@ -136,7 +124,7 @@ func TestServersThatLieOrAreSilent(t *testing.T) {
 		defer server.Close()
 		_, err = server.Write([]byte(report))
 		require.NoError(t, err)
-		p, err := query(t.Context(), c)
+		p, err := Query{}.put(t.Context(), c)
 		require.NoError(t, err)
 		return p
 	}

@@ -70,9 +70,7 @@ func Obey(o Order) (done Outcome) {
 	orders.given.Store(true)
 	before := len(orders.standing)
 	standing := append(slices.DeleteFunc(orders.standing, o.covers), o)
-	for len(standing) > 0 && !standing[0].Down {
-		standing = standing[1:] // it has nothing left to undo
-	}
+	standing = withoutIdle(standing)
 	orders.standing = standing
 	orders.down.Store(slices.Equal(standing, []Order{{Down: true}}))
 
@@ -91,6 +89,19 @@ func Obey(o Order) (done Outcome) {
 		}
 	})
 	return done
+}
+
+// withoutIdle drops each order to come up that has nothing before it to undo.
+func withoutIdle(all []Order) (kept []Order) {
+	for _, o := range all {
+		undoes := func(earlier Order) bool {
+			return earlier.Down && (o.Port == 0 || earlier.Port == 0 || o.Port == earlier.Port)
+		}
+		if o.Down || slices.ContainsFunc(kept, undoes) {
+			kept = append(kept, o)
+		}
+	}
+	return kept
 }
 
 // applyOrders is for a stream that has just been listed. An order that it does not

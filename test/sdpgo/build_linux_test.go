@@ -192,6 +192,8 @@ func TestInstallByVersion(t *testing.T) {
 
 	require.NoError(t, os.RemoveAll(modules), "as go clean -modcache does")
 	run(t, "/", env, installed, "install", "example.test/probe@v1.0.0")
-	dialing(filepath.Join(gobin, "probe")).requireFast(t)
+	p := dialing(filepath.Join(gobin, "probe")).connect(t)
+	p.awaitSHM(t)
+	assert.Equal(t, "v1.0.0", p.listing(t).Version)
 	assert.Contains(t, run(t, gobin, nil, "go", "version", "-m", "probe"), "\tdep\t"+module+"\tv1.0.0\th1:")
 }

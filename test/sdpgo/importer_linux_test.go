@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"io"
 	"os/exec"
+	"strconv"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -20,6 +22,9 @@ import (
 type importerReport struct {
 	Transport, PlainDialer sdpnet.Transport
 	Hooked, Own, Plain     sdpnet.Info
+	Stats                  sdpnet.Stats
+
+	listed, told []status.Process // what it answered while it ran
 }
 
 // relayThrough sends a payload each way through an importer, once the connection to
@@ -60,6 +65,13 @@ func relayThrough(t *testing.T, program, way string) (report importerReport) {
 	shm := sdpnet.InfoOf(p.Conn).Paths.SHM
 	assert.Greater(t, min(shm.Sent, shm.Received), uint64(payloadSize))
 
+	query := status.Query{Process: strconv.Itoa(cmd.Process.Pid)}
+	report.listed, err = status.Ask(t.Context(), query)
+	require.NoError(t, err)
+	query.Order = &status.Order{}
+	report.told, err = status.Ask(t.Context(), query)
+	require.NoError(t, err)
+
 	input.Close()
 	require.NoError(t, said.Decode(&report))
 	return report
@@ -76,6 +88,15 @@ func TestProgramThatImportsTheLibrary(t *testing.T) {
 			assert.NotEmpty(t, r.Hooked.Moves)
 			assert.Equal(t, sdpnet.SHM, r.Own.Transport)
 			assert.NotZero(t, r.Own.Paths.SHM.Received)
+
+			assert.Equal(t, []int{2, 2}, []int{r.Stats.Listeners, r.Stats.Conns}, "ReadStats covers both copies")
+			assert.Equal(t, r.Hooked.Paths.SHM.Received+r.Own.Paths.SHM.Received, r.Stats.Paths.SHM.Received)
+			require.Len(t, r.listed, 1, "the process is listed once")
+			assert.Len(t, r.listed[0].Listeners, 2)
+			assert.Len(t, r.listed[0].Conns, 2)
+			assert.Equal(t, 2, r.listed[0].Stats.Conns)
+			require.Len(t, r.told, 1)
+			assert.Equal(t, &status.Outcome{Streams: 2}, r.told[0].Outcome)
 
 			assert.Equal(t, sdpnet.TCP, r.PlainDialer, "the library's options hold")
 			assert.Equal(t, sdpnet.TCP, r.Plain.Transport)

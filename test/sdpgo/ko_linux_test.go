@@ -67,15 +67,15 @@ func extract(t *testing.T, layout, name, to string) {
 
 func TestKo(t *testing.T) {
 	needSlowTests(t)
-	out := t.TempDir()
+	out := folderOf(t, probeModule(t, nil))
 	run(t, "/", []string{"GOBIN=" + out}, "go", "install", koPackage)
 	registry := serveEmptyImage(t)
 	env := []string{
 		"KO_GO_PATH=" + sdpgo(t), "KO_DEFAULTBASEIMAGE=" + registry + "/empty", "KO_DOCKER_REPO=" + registry,
 		"DOCKER_CONFIG=" + out, "GOPROXY=off",
 	}
-	run(t, folderOf(t, probeModule(t, nil)), env, filepath.Join(out, "ko"), "build", ".", "--platform=linux/"+runtime.GOARCH,
-		"--push=false", "--oci-layout-path="+filepath.Join(out, "image"), "--sbom-dir="+filepath.Join(out, "sbom"))
+	run(t, out, env, filepath.Join(out, "ko"), "build", ".", "--platform=linux/"+runtime.GOARCH,
+		"--push=false", "--oci-layout-path=image", "--sbom-dir=sbom")
 
 	program := filepath.Join(out, "probe")
 	extract(t, filepath.Join(out, "image"), "ko-app/probe", program)

@@ -1,13 +1,15 @@
 package sdpgo
 
 import (
-	"slices"
+	"fmt"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/status"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func TestWaysToConnect(t *testing.T) {
@@ -21,7 +23,7 @@ func TestWaysToConnect(t *testing.T) {
 		})
 		t.Run(way+" turned off", func(t *testing.T) {
 			tr := tr
-			tr.env = []string{"SDPNET_TRANSPORTS=tcp"}
+			tr.env = []string{"SDPNET_TRANSPORTS=Off"}
 			tr.requirePlain(t)
 		})
 	}
@@ -45,18 +47,29 @@ func TestMeansThatMoveDown(t *testing.T) {
 	}
 }
 
+// listing returns what sdpcat ls would say of the probe.
+func (p *peer) listing(t *testing.T) (found status.Process) {
+	testenv.Eventually(t, func() error {
+		listed, err := status.Ask(t.Context(), status.Query{Process: strconv.Itoa(p.probe.Process.Pid)})
+		if err != nil || len(listed) != 1 {
+			return fmt.Errorf("listed %v: %w", listed, err)
+		}
+		found = listed[0]
+		return nil
+	})
+	return found
+}
+
 func TestProgramIsListed(t *testing.T) {
 	p := trial{program: []string{probe(t)}, way: "Listen", means: "Copy"}.connect(t)
 	p.awaitSHM(t)
-	listed, err := status.List(t.Context())
-	require.NoError(t, err)
-	i := slices.IndexFunc(listed, func(l status.Process) bool { return l.PID == p.probe.Process.Pid })
-	require.GreaterOrEqual(t, i, 0)
-	require.Len(t, listed[i].Listeners, 1)
-	assert.Equal(t, p.RemoteAddr().String(), listed[i].Listeners[0].Addr)
-	require.Len(t, listed[i].Conns, 1)
-	assert.Equal(t, "shm", listed[i].Conns[0].Transport.String())
-	assert.Equal(t, p.LocalAddr().String(), listed[i].Conns[0].Remote)
+	listed := p.listing(t)
+	require.Len(t, listed.Listeners, 1)
+	assert.Equal(t, p.RemoteAddr().String(), listed.Listeners[0].Addr)
+	require.Len(t, listed.Conns, 1)
+	assert.Equal(t, "shm", listed.Conns[0].Transport.String())
+	assert.Equal(t, p.LocalAddr().String(), listed.Conns[0].Remote)
+	assert.Equal(t, 1, listed.Stats.SHMConns)
 }
 
 func TestBadSettingIsAnError(t *testing.T) {

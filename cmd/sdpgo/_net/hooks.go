@@ -179,7 +179,9 @@ func (c *rawConn) PollFD() *poll.FD {
 	return c.plain_PollFD()
 }
 
-// The next two are for a program that imports the library: see package bridge.
+// The next three are for a program that imports the library: see packages status and bridge.
+
+func (*Dialer) SdpgoJoin(guest any) (host any) { return sdpgo.Join(guest) }
 
 func (c *rawConn) SdpgoConn() any {
 	if c.fd.sdpgo == nil {

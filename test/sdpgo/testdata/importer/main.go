@@ -40,10 +40,11 @@ func main() {
 	must(b.(io.ReaderFrom).ReadFrom(a))
 	must(0, b.CloseWrite())
 	must(io.ReadAll(os.Stdin))
+	stats := sdpnet.ReadStats()
 
 	plain := must((&sdpnet.Dialer{Options: sdpnet.Options{Transports: []sdpnet.Transport{sdpnet.TCP}}}).Dial("tcp", hooked.Addr().String()))
 	must(0, out.Encode(map[string]any{
-		"Transport": sdpnet.TransportOf(a), "Hooked": sdpnet.InfoOf(a), "Own": sdpnet.InfoOf(b),
+		"Stats": stats, "Transport": sdpnet.TransportOf(a), "Hooked": sdpnet.InfoOf(a), "Own": sdpnet.InfoOf(b),
 		"Plain": sdpnet.InfoOf(must(hooked.Accept())), "PlainDialer": sdpnet.TransportOf(plain),
 	}))
 }
