@@ -27,7 +27,7 @@ const netcatHelp = `Usage:
   sdpcat stats                      print their totals, and why connections are on TCP
   sdpcat down PID                   put a program's streams on TCP, and keep them there
   sdpcat up PID                     undo that
-  sdpcat proxy LISTEN TARGET        forward connections for other programs
+  sdpcat proxy LISTEN TARGET        carry other programs' connections between hosts
 
 sdpcat copies standard input to a connection, and the connection to standard
 output, over shared memory, RDMA or TCP. The end of input half-closes. It exits

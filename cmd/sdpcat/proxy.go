@@ -20,8 +20,9 @@ const proxyHelp = `Usage:
 
 Accepts connections on LISTEN ([HOST:]PORT) and forwards each to TARGET
 (HOST:PORT), with half-closes and resets intact. Two proxies carry any TCP
-program over RDMA. On SIGTERM or SIGINT it stops listening, and exits when the
-open connections have ended; a second signal resets them.
+program between hosts over RDMA. Within one host a proxy is slower than TCP. On
+SIGTERM or SIGINT it stops listening, and exits when the open connections have
+ended; a second signal resets them.
 
 Example, for a Redis server on 10.0.0.2:
   sdpcat proxy 10.0.0.2:7000 127.0.0.1:6379      on the server

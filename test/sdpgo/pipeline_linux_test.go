@@ -243,11 +243,7 @@ func TestGoReadsTheProfiles(t *testing.T) {
 			import "testing"
 			func Test(*testing.T) { f() }`),
 	})
-	packages := "net/...,net,./..."
-	if os.Getenv("SDPNET_TEST_SDPGO") == "1" {
-		packages = "all"
-	}
-	run(t, dir, nil, sdpgo(t), "test", "-vet=off", "-coverpkg="+packages, "-coverprofile=cover.out", "-cpuprofile=cpu.out")
+	run(t, dir, nil, sdpgo(t), "test", "-vet=off", "-coverpkg=net/...,syscall,./...", "-coverprofile=cover.out", "-cpuprofile=cpu.out")
 	report := run(t, dir, nil, "go", "tool", "cover", "-func=cover.out")
 	assert.Regexp(t, `covered/a.go:5:\s+f\s+100.0%`, report)
 	assert.Regexp(t, `net/dial.go:\d+:\s+Listen\s+100.0%`, report)

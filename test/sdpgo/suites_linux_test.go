@@ -29,7 +29,7 @@ type suite struct {
 	flags    []string
 
 	// exceptions has a pattern for the one kind of complaint that each of these tests
-	// may make. docs/sdpgo.md gives the reasons.
+	// may make. They watch package net's private hooks for a call that a stream does not make.
 	exceptions map[string]string
 
 	// leastBytes is far below what a run moves over shared memory.
