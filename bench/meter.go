@@ -87,7 +87,7 @@ func (m *meter) begin(r job.Report) (err error) {
 func (m *meter) end(r job.Report) error {
 	err := m.lap(r)
 	for _, p := range m.peers {
-		if m.cell.lines[0].unit == "B/conn" {
+		if m.cell.job.Weigh {
 			size, sizeErr := memoryOf(p.PID())
 			m.memory, err = m.memory+size, errors.Join(err, sizeErr)
 		}

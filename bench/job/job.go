@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"runtime"
+	"runtime/debug"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
@@ -54,6 +55,7 @@ type Job struct {
 	Count     int
 	Interval  time.Duration // between the requests of all connections together
 	Computing int           // goroutines in the server that only compute
+	Weigh     bool          // the processes give back their garbage before each report, so that their memory can be measured
 	Fresh     bool          // each connection is made by a new process
 
 	Network  string
@@ -88,7 +90,10 @@ type Report struct {
 	Figures Figures
 }
 
-func report(step Step) Report {
+func (j Job) report(step Step) Report {
+	if j.Weigh {
+		debug.FreeOSMemory()
+	}
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
 	return Report{Step: step, Allocs: memory.Mallocs}
@@ -96,9 +101,9 @@ func report(step Step) Report {
 
 // Answer is a server's part: it reports once, and again whenever it is asked,
 // until the harness stops it.
-func Answer(harness *bench.Parent) error {
+func (j Job) Answer(harness *bench.Parent) error {
 	for {
-		if err := harness.Send(report(Opened)); err != nil {
+		if err := harness.Send(j.report(Opened)); err != nil {
 			return err
 		}
 		if err := harness.Receive(new(bool)); errors.Is(err, io.EOF) {
@@ -121,8 +126,8 @@ func (j Job) Measure(harness *bench.Parent, run func(bench.Window, Figures) (ben
 	r, err := run(bench.Window{
 		Length: j.Time,
 		Ready:  func() bool { return tell(Report{Step: Warming}) },
-		Opened: func() { tell(report(Opened)) },
-		Closed: func() { tell(report(Closed)) },
+		Opened: func() { tell(j.report(Opened)) },
+		Closed: func() { tell(j.report(Closed)) },
 	}, got)
 	if err := errors.Join(err, failure); err != nil {
 		return err

@@ -56,7 +56,7 @@ func run(j job.Job, parent *bench.Parent) error {
 	for range j.Computing {
 		go compute(24 * time.Hour)
 	}
-	return job.Answer(parent)
+	return j.Answer(parent)
 }
 
 func serve(l net.Listener, j job.Job) {
