@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -42,12 +44,26 @@ func expected(client, server end, fast string) []string {
 	return []string{fast}
 }
 
+// exchangeOnSHM is exchange for ends on one host. The two releases have no layout of
+// shared memory in common, so where either end needs it the dial must fail, and say why.
+func exchangeOnSHM(t *testing.T, client, server end, address string) {
+	t.Helper()
+	if client.version == server.version || client.onTCP() && server.onTCP() {
+		exchange(t, client, server, address, expected(client, server, "shm")...)
+		return
+	}
+	dialer, _ := meet(t, client, server, address)
+	require.Error(t, dialer.Wait(t))
+	require.Zero(t, dialer.received.Offset)
+	require.Contains(t, dialer.said(), "no common protocol version")
+}
+
 func TestSharedMemory(t *testing.T) {
 	for address, family := range map[string]string{"127.0.0.1:0": "tcp4", "[::1]:0": "tcp6"} {
 		t.Run(family, func(t *testing.T) {
 			networks := []string{"tcp", family, "sdp", "shm"}
 			eachPair(t, networks, networks, func(t *testing.T, client, server end) {
-				exchange(t, client, server, address, expected(client, server, "shm")...)
+				exchangeOnSHM(t, client, server, address)
 			})
 		})
 	}
@@ -55,7 +71,11 @@ func TestSharedMemory(t *testing.T) {
 
 func TestUnixSocket(t *testing.T) {
 	eachPair(t, []string{"unix"}, []string{"unix"}, func(t *testing.T, client, server end) {
-		exchange(t, client, server, filepath.Join(t.TempDir(), "s"), "shm")
+		want := "shm"
+		if client.version != server.version {
+			want = "unix"
+		}
+		exchange(t, client, server, filepath.Join(t.TempDir(), "s"), want)
 	})
 }
 
@@ -71,7 +91,7 @@ func TestBetweenUsers(t *testing.T) {
 	networks := []string{"tcp", "sdp", "shm"}
 	eachPair(t, networks, networks, func(t *testing.T, client, server end) {
 		client.uid, server.uid = 54321, 54322
-		exchange(t, client, server.with("SDPNET_DIRECT_FROM_ANY_USER=1"), "127.0.0.1:0", expected(client, server, "shm")...)
+		exchangeOnSHM(t, client, server.with("SDPNET_DIRECT_FROM_ANY_USER=1"), "127.0.0.1:0")
 	})
 }
 

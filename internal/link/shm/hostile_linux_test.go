@@ -122,10 +122,10 @@ func TestBadListenerIsRefused(t *testing.T) {
 		bell    int
 		want    error
 	}{
-		"no bell":       {"sdpm\x02\x00\x00\x00", -1, unix.EPROTO},
-		"file for bell": {"sdpm\x02\x00\x00\x00", memfd(t, 1, 0), unix.EPROTO},
+		"no bell":       {"sdpm\x03\x00\x00\x00", -1, unix.EPROTO},
+		"file for bell": {"sdpm\x03\x00\x00\x00", memfd(t, 1, 0), unix.EPROTO},
 		"version":       {"sdpm\x09\x00\x00\x00", -1, config.RefusedVersion},
-		"refusal":       {"sdpm\x02\x04\x00\x00", -1, config.RefusedAddress},
+		"refusal":       {"sdpm\x03\x04\x00\x00", -1, config.RefusedAddress},
 		"not ours":      {"HTTP/1.1", -1, config.RefusedMalformed},
 		"short":         {"sdp", -1, io.ErrUnexpectedEOF},
 	} {
@@ -183,7 +183,7 @@ func TestUserQuotaRefusesAndRecovers(t *testing.T) {
 
 func FuzzGreeting(f *testing.F) {
 	f.Add(appendGreeting(nil, Route{}, 1))
-	f.Add([]byte("sdpm\x02\x03"))
+	f.Add([]byte("sdpm\x03\x03"))
 	f.Add(append(appendGreeting(nil, Route{}, 1), "srrrs"...))
 	f.Add([]byte("GET / HTTP/1.1\r\nHost: example\r\n\r\n-------------"))
 	f.Fuzz(func(t *testing.T, stream []byte) {

@@ -144,7 +144,7 @@ func (l *Link) trim() bool {
 	// A link with light traffic keeps the page of its next cell, which spares each
 	// end a fault for a message that comes now and then.
 	cells := bytesOf(l.out)
-	if next := int(l.sent%cellCount) * cellSize; l.ring.size == minRing {
+	if next := int(l.outIndex(l.sent)) * cellSize; l.ring.size == minRing {
 		punch(cells[:next])
 		punch(cells[next+cellSize:])
 	} else {

@@ -3,7 +3,7 @@ package shm
 import "sync/atomic"
 
 // layout is the version of everything in this file, and of the trunk's handshake.
-const layout = 2
+const layout = 3
 
 const (
 	lineSize = 64

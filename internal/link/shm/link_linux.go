@@ -25,6 +25,7 @@ type Link struct {
 	// Sending. Message 0 each way is the handshake's.
 	out      *[cellCount]cell
 	sent     uint32
+	outBase  uint32 // the number of a message that went in cell 0
 	ring     bulkRing
 	tailSeen uint32 // peerReleased when the ring's tail was worked out
 	reserved uint32 // the bulk position of the reservation
@@ -37,6 +38,7 @@ type Link struct {
 	in         *[cellCount]cell
 	inBulkRing []byte
 	received   uint32
+	inBase     uint32 // the number of a message that came in cell 0
 	freed      uint32
 
 	// What a goroutine that waits without the engine's lock is looking for.
@@ -129,8 +131,11 @@ func (l *Link) Reserve(n int) []byte {
 	if l.ended() {
 		return nil
 	}
+	if mayRewind(l.outIndex(l.sent)) {
+		l.rewindIfEmpty()
+	}
 	if l.inBulk = n > inlineSize; !l.inBulk {
-		return l.out[l.sent%cellCount].inline[:n]
+		return l.out[l.outIndex(l.sent)].inline[:n]
 	}
 	return l.reserveBulk(min(n, maxMessage))
 }
@@ -143,7 +148,7 @@ func (l *Link) Commit(n int, _ bool) {
 		at = l.reserved
 		r.head = at + bulkSpan(n)
 	}
-	c := &l.out[l.sent%cellCount]
+	c := &l.out[l.outIndex(l.sent)]
 	length := uint32(n)
 	if n > inlineSize {
 		length |= r.wide << wideShift
@@ -160,10 +165,9 @@ func (l *Link) Commit(n int, _ bool) {
 	if awaited := l.awaited.Load(); awaited != 0 {
 		l.expectAnswer(awaited)
 	}
-	cpu.PrefetchWrite(l.out[(l.sent+prefetchAhead)%cellCount].first())
-	if l.sent&(cellsPerPage-1) == 0 && l.usage.cellPages < cellCount/cellsPerPage-1 {
-		l.usage.cellPages++
-		l.touched()
+	cpu.PrefetchWrite(l.out[l.likelyIndex(prefetchAhead)].first())
+	if l.outIndex(l.sent)&(cellsPerPage-1) == 0 {
+		l.enterCellPage()
 	}
 	if !l.active {
 		l.active = true
@@ -193,22 +197,21 @@ func (l *Link) wakePeer(bits uint32) {
 // Flush implements link.Link.
 func (l *Link) Flush() {}
 
-func (l *Link) arrived(number uint32) bool {
-	return l.in[number%cellCount].stamp.Load() == l.stamp|uint64(number)
-}
-
 // Next implements link.Link.
 func (l *Link) Next() ([]byte, error) {
-	if !l.arrived(l.received) {
+	c := l.find(l.received, l.inIndex())
+	if c == nil {
 		// The peer's last message comes before its end, so look again after it.
 		if !l.ended() {
 			return nil, nil
 		}
-		if !l.arrived(l.received) {
+		if c = l.find(l.received, l.inIndex()); c == nil {
 			return nil, l.endError()
 		}
 	}
-	c := &l.in[l.received%cellCount]
+	if c == &l.in[0] {
+		l.inBase = l.received
+	}
 	at, n := c.loadWhere()
 	l.received++
 	l.sentInARow = 0

@@ -104,6 +104,56 @@ func wrapCursors(t *testing.T, wide bool) {
 	require.Less(t, w.sent, uint32(start))
 }
 
+// converse sends n messages each way in turn.
+func converse(t testing.TB, a, b *Link, n int) {
+	for i := range 2 * n {
+		a.Reserve(1)[0] = byte(i)
+		a.Commit(1, false)
+		if m, err := b.Next(); err != nil || len(m) != 1 || m[0] != byte(i) {
+			t.Fatalf("message %d is %v, with the error %v", i, m, err)
+		}
+		b.Release(1)
+		a, b = b, a
+	}
+}
+
+func TestConversationKeepsToOnePageOfCells(t *testing.T) {
+	c, s := newRig(t, 0).connect(t)
+	a, b := c.link, s.link
+	defer a.Close(link.Graceful)
+	defer b.Close(link.Graceful)
+	converse(t, a, b, 10*cellCount)
+	assert.Equal(t, min(pageSize, cellCount*cellSize), min(resident(t, bytesOf(a.out)), cellCount*cellSize))
+
+	// Wherever a conversation has left off, a burst has all the cells.
+	for trips := range 2 * cellCount {
+		converse(t, a, b, trips)
+		for i := range cellCount {
+			a.Reserve(1)[0] = byte(i)
+			a.Commit(1, false)
+		}
+		for i := range cellCount {
+			m, err := b.Next()
+			require.NoError(t, err)
+			require.Equal(t, []byte{byte(i)}, m)
+		}
+		b.Release(cellCount)
+	}
+}
+
+func TestNoStampLiesUntilItsNumberComesAgain(t *testing.T) {
+	c, s := newRig(t, 0).connect(t)
+	a, b := c.link, s.link
+	defer a.Close(link.Graceful)
+	defer b.Close(link.Graceful)
+	const start = rewindPeriod - 3*cellCount
+	a.sent, b.received, b.freed = start, start, start
+	converse(t, a, b, 4*cellCount)
+	for i := range a.out {
+		require.GreaterOrEqual(t, uint32(a.out[i].stamp.Load()), uint32(start), "cell %d", i)
+	}
+}
+
 func resident(t *testing.T, b []byte) (n int) {
 	pages := make([]byte, (len(b)+pageSize-1)/pageSize)
 	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), uintptr(unsafe.Pointer(&pages[0])))

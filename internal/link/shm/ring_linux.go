@@ -79,7 +79,7 @@ func (l *Link) advanceTail() {
 			l.widen()
 		}
 		r.restart()
-	} else if p, _ := l.out[l.tailSeen%cellCount].loadWhere(); p-r.tail <= r.head-r.tail {
+	} else if p, _ := l.out[l.outIndex(l.tailSeen)].loadWhere(); p-r.tail <= r.head-r.tail {
 		r.tail = p
 	}
 	r.slept = r.slept && l.tailSeen == before

@@ -9,6 +9,7 @@ import (
 type watch struct {
 	want     link.Want
 	received uint32
+	cell     uint32
 	tailSeen uint32
 }
 
@@ -25,10 +26,10 @@ const (
 // answer. More than that are a stream.
 const longestQuestion = 8
 
-func (l *Link) watch(w link.Want) watch { return watch{w, l.received, l.tailSeen} }
+func (l *Link) watch(w link.Want) watch { return watch{w, l.received, l.inIndex(), l.tailSeen} }
 
 func (l *Link) ready(w watch) bool {
-	return w.want&link.Message != 0 && l.arrived(w.received) ||
+	return w.want&link.Message != 0 && l.find(w.received, w.cell) != nil ||
 		w.want&link.Room != 0 && l.peerReleased.Load() != w.tailSeen ||
 		l.ended()
 }
@@ -50,7 +51,7 @@ const streamPauses = 32
 
 // Spin implements link.Link.
 func (l *Link) Spin() {
-	next := l.in[l.spinFor.received%cellCount].first()
+	next := l.in[l.spinFor.cell].first()
 	if l.flowing {
 		// Each look takes the cell from a writer that is about to fill it. Let a
 		// stream get ahead, and read it in a batch.
@@ -71,7 +72,7 @@ func (l *Link) SpinAgain() bool { return l.spinner.Again() }
 // Arm implements link.Link.
 func (l *Link) Arm(w link.Want) bool {
 	var bits uint32
-	awaited := l.received%cellCount<<awaitedCellShift | awaitedEvent
+	awaited := l.inIndex()<<awaitedCellShift | awaitedEvent
 	if w&link.Message != 0 {
 		bits |= armMessage
 	}
