@@ -27,7 +27,8 @@ const evictAfter = 16
 // PrepareSleep implements link.Sleeper.
 func (l *Link) PrepareSleep(w link.Want) bool {
 	b := &l.trunk.bell
-	if l.entry.Warm() {
+	// A goroutine that sleeps on the bell can take no part in a relay.
+	if l.entry.Warm() || l.slot.block.lane.relaying.Load() {
 		return false
 	}
 	if !b.holder.CompareAndSwap(nil, l) {

@@ -3,6 +3,7 @@ package shm
 import (
 	"math/bits"
 	"sync/atomic"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/cpu"
 	"github.com/sdpnet/sdpnet/internal/link/poller"
@@ -17,10 +18,14 @@ type lane struct {
 	entry  *poller.Entry
 	blocks atomic.Pointer[[]*block] // replaced, never changed
 
+	// relaying says that the last doorbell was late, and rang for several links.
+	relaying atomic.Bool
+
 	_ [lineSize]byte
 
 	// The entry's lock guards the rest.
 	sleeping  bool
+	sleptAt   time.Time
 	lastWoken *slot
 	streak    int // how often in a row it has been woken again, up to loneStreak
 }
@@ -50,7 +55,12 @@ func (t *trunk) signal(s *slot) {
 
 // Poll implements poller.Source.
 func (ln *lane) Poll() bool {
+	late, relayed := false, make([]*Link, 0, 8)
 	if ln.sleeping {
+		late = time.Since(ln.sleptAt) >= lateAfter && !poller.InBubble()
+		if !late && ln.relaying.Load() {
+			ln.relaying.Store(false)
+		}
 		ln.sleeping = false
 		ln.ours.sleeping.Store(0)
 	}
@@ -73,7 +83,9 @@ func (ln *lane) Poll() bool {
 			if ln.streak = min(ln.streak+1, loneStreak); s != ln.lastWoken {
 				ln.lastWoken, ln.streak = s, 0
 			}
-			if l := s.link.Load(); l != nil {
+			if l := s.link.Load(); l != nil && late {
+				relayed = append(relayed, l)
+			} else if l != nil {
 				was := l.notify()
 				answer = was&awaitedAnswer != 0 && ln.streak == loneStreak || was&awaitedDial != 0
 			} else {
@@ -83,13 +95,16 @@ func (ln *lane) Poll() bool {
 			woken++
 		}
 	}
+	if len(relayed) > 0 {
+		ln.wakeLate(relayed)
+	}
 	ln.entry.Caught(woken, answer && woken == 1)
 	return woken > 0
 }
 
 // Sleep implements poller.Source.
 func (ln *lane) Sleep() bool {
-	ln.sleeping = true
+	ln.sleeping, ln.sleptAt = true, time.Now()
 	ln.trunk.arms.Add(1)
 	ln.ours.sleeping.Store(1)
 	return !ln.anyReady()

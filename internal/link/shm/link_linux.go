@@ -53,6 +53,8 @@ type Link struct {
 	// awaited describes what the last Arm is waiting for. It is zero once notified.
 	awaited atomic.Uint32
 
+	relay atomic.Pointer[relay] // that has woken it, until it passes that on
+
 	usage   usage
 	handler atomic.Value // link.Handler
 	opening atomic.Pointer[chan struct{}]

@@ -92,6 +92,7 @@ func (l *Link) Arm(w link.Want) bool {
 		return false
 	}
 	l.entry.Expect()
+	l.passRelay()
 	return true
 }
 
