@@ -81,7 +81,7 @@ func do(command string, out io.Writer) error {
 	case "docs":
 		return writeDocs("bench/results", "docs")
 	}
-	return errors.New(usage)
+	return fmt.Errorf("unknown command %q; -h lists them", command)
 }
 
 // pick returns the cells of each row that the flags ask for.

@@ -186,7 +186,7 @@ func steadyRow(name, title string, j job.Job) row {
 
 func zeroCopyRows() (rows []row) {
 	copying := way{name: "copy", title: "copying", build: "lib", network: "rdma", env: []string{"SDPNET_ZEROCOPY=off"}}
-	for _, kiB := range []int{16, 256, 1024, 4096} {
+	for _, kiB := range []int{64, 1024, 4096} {
 		r := simple(fmt.Sprint("ZeroCopy/KiB=", kiB), fmt.Sprint(kiB, " KiB"), load(job.Writes, 1, kiB<<10))
 		for _, mode := range []string{"read", "write"} {
 			heap := way{name: mode + "-heap", build: "lib", network: "rdma", zeroCopy: mode}

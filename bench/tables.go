@@ -207,19 +207,20 @@ func writeDocs(resultsDir, docsDir string) error {
 			texts["states"] += states
 		}
 		if r.table(tables[0]) != "" {
-			files["performance.svg"] = r.speedChart(tables[0])
+			files[filepath.Join(docsDir, "performance.svg")] = r.speedChart(tables[0])
 		}
 		if r.table(tables[1]) != "" {
-			files["performance-lengths.svg"] = r.lengthChart(tables[1])
+			files[filepath.Join(docsDir, "performance-lengths.svg")] = r.lengthChart(tables[1])
 		}
 	}
 	pages, _ := filepath.Glob(filepath.Join(docsDir, "*.md"))
-	for _, name := range pages {
+	further, _ := filepath.Glob(filepath.Join(resultsDir, "*.md"))
+	for _, name := range append(pages, further...) {
 		page, err := os.ReadFile(name)
 		if err != nil {
 			return err
 		}
-		files[filepath.Base(name)] = section.ReplaceAllStringFunc(string(page), func(old string) string {
+		files[name] = section.ReplaceAllStringFunc(string(page), func(old string) string {
 			if name := section.FindStringSubmatch(old)[1]; texts[name] != "" {
 				return "<!-- bench: " + name + " -->\n" + texts[name] + "\n<!-- end -->"
 			}
@@ -227,7 +228,7 @@ func writeDocs(resultsDir, docsDir string) error {
 		})
 	}
 	for name, text := range files {
-		if err := os.WriteFile(filepath.Join(docsDir, name), []byte(text), 0o666); err != nil {
+		if err := os.WriteFile(name, []byte(text), 0o666); err != nil {
 			return err
 		}
 	}

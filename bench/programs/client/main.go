@@ -49,6 +49,9 @@ func run(j job.Job, harness *bench.Parent) error {
 			value[n%len(value)]++
 			return step()
 		}
+		if err := ops[caller](); err != nil { // a cluster may have yet to elect its leader
+			return err
+		}
 	}
 	return j.Measure(harness, func(w bench.Window, _ job.Figures) (bench.Result, error) { return w.Rate(ctx, ops...) })
 }
