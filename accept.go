@@ -3,18 +3,14 @@ package sdpnet
 import (
 	"cmp"
 	"context"
-	"io"
 	"log/slog"
 	"net"
 	"net/netip"
 	"os"
 	"runtime"
-	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/cm"
-	"github.com/sdpnet/sdpnet/internal/accept"
-	"github.com/sdpnet/sdpnet/internal/anchor"
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/status"
@@ -33,97 +29,40 @@ type listenerState struct {
 	config  ListenConfig
 	network string
 	addr    net.Addr
-	record  status.ListenerRecord
 
-	socket    fileSocket
-	queue     *accept.Queue
-	announcer *anchor.Announcer // nil on a Unix socket
-	suspended atomic.Bool       // the announcer is, until the first Accept
+	socket fileSocket
+	queue  *cm.Queue
+	paths  *cm.Listener          // nil on a Unix socket
+	record status.ListenerRecord // of a Unix socket
 }
 
 type fileSocket interface {
-	accept.Socket
+	cm.Socket
 	File() (*os.File, error)
 }
 
-func (lc *ListenConfig) newListenerState(cfg *config.Config, network string, socket fileSocket) *listenerState {
-	s := &listenerState{cfg: cfg, config: *lc, network: network, socket: socket, queue: accept.NewQueue()}
-	if socket != nil {
-		s.addr = socket.Addr()
-	}
-	if s.queue.DirectOnly = !cfg.Fallback; lc.Backlog > 0 {
+func (lc *ListenConfig) newListenerState(cfg *config.Config, network string) *listenerState {
+	s := &listenerState{cfg: cfg, config: *lc, network: network, queue: cm.NewQueue()}
+	s.queue.DirectOnly = !cfg.Fallback
+	if lc.Backlog > 0 {
 		s.queue.Backlog = lc.Backlog
 	}
 	return s
 }
 
-// announce starts the fast paths that it can. It fails if that leaves nothing to serve.
-func (s *listenerState) announce(tcp *net.TCPListener) error {
-	socket, err := tcp.SyscallConn()
-	if err != nil {
-		return err
-	}
-	s.announcer, err = anchor.Announce(socket, s.cfg, func(a *anchor.Announcer, t config.Transport) (io.Closer, error) {
-		if t == config.SHM {
-			return cm.ListenSHM(socket, s.cfg, s.queue)
-		}
-		return cm.ListenRDMA(a.Bound().Addr, a.Bound().V6Only, s.cfg, answering{s.queue, a})
-	})
-	if err != nil {
-		return err
-	}
-	serving, why := s.announcer.Serving()
-	if !s.cfg.Fallback && serving == 0 {
-		s.announcer.Close()
-		return listMisses(why, s.cfg.Offered)
-	}
-	for _, e := range listMisses(why, s.cfg.Allowed) {
-		s.cfg.Log.Debug("sdpnet: not serving a transport", "address", s.addr, "reason", e.Error())
-	}
-	return nil
-}
-
-// answering is a queue whose RDMA port also answers the dialers of anchored connections.
-type answering struct {
-	cm.Queue
-	*anchor.Announcer
-}
-
-func (s *listenerState) start() net.Listener {
-	s.queue.Start(s.socket)
-	s.record.Describe = s.describe
-	s.record.Add()
-	s.cfg.Log.Debug("sdpnet: listening", "network", s.network, "address", s.addr, "transports", s.describe().Transports)
+// start returns the user's handle, which owns socket.
+func (s *listenerState) start(socket fileSocket, addr net.Addr) net.Listener {
+	s.socket, s.addr = socket, addr
+	s.queue.Start(socket)
 	l := &listener{listenerState: s}
 	l.cleanup = runtime.AddCleanup(l, func(s *listenerState) { go func() { _ = s.close() }() }, s)
 	return l
 }
 
-func (s *listenerState) describe() status.Listener {
-	d, serving := status.Listener{Addr: s.addr.String(), Queued: s.queue.Len()}, config.TransportSet(1<<SHM)
-	if s.announcer != nil {
-		var why *config.Misses
-		serving, why = s.announcer.Serving()
-		d.PassedOver = map[string]status.Reason{}
-		for _, e := range listMisses(why, config.FastTransports&^serving) {
-			d.PassedOver[e.Transport.String()] = status.Reason{Cause: e.Cause, Remedy: e.Remedy}
-		}
-	}
-	for _, t := range config.FastOrder {
-		if serving.Has(t) {
-			d.Transports = append(d.Transports, t.String())
-		}
-	}
-	if s.cfg.Fallback {
-		d.Transports = append(d.Transports, s.addr.Network())
-	}
-	return d
-}
-
 func (s *listenerState) close() error {
 	err := s.queue.Close()
-	if s.announcer != nil {
-		s.announcer.Close()
+	if s.paths != nil {
+		s.paths.Close()
 	}
 	s.record.Remove()
 	return err
@@ -140,8 +79,8 @@ func (l *listener) opError(op string, err error) error {
 }
 
 func (l *listener) Accept() (net.Conn, error) {
-	if l.suspended.Load() && l.suspended.Swap(false) {
-		l.announcer.Resume()
+	if l.paths != nil {
+		l.paths.Accepting()
 	}
 	for {
 		item, err := l.queue.Next()
@@ -161,14 +100,14 @@ func (l *listener) Accept() (net.Conn, error) {
 var plainUnixMisses = config.Misses{SHM: config.ErrPlainPeer}
 
 // wrap returns the connection for the program, or nil if there is none.
-func (s *listenerState) wrap(item accept.Item) net.Conn {
+func (s *listenerState) wrap(item cm.Item) net.Conn {
 	switch tcp, _ := item.Plain.(*net.TCPConn); {
 	case item.Plain == nil:
 		return s.wrapDirect(item.Direct)
 	case tcp == nil:
 		remember(item.Plain, &plainUnixMisses)
 	default:
-		anchored, misses := s.announcer.Accepted(tcp)
+		anchored, misses := s.paths.Accepted(tcp)
 		if misses == nil {
 			tcp.Close()
 			return nil
@@ -182,7 +121,7 @@ func (s *listenerState) wrap(item accept.Item) net.Conn {
 }
 
 func (s *listenerState) wrapDirect(made cm.Conn) net.Conn {
-	if s.announcer == nil {
+	if s.paths == nil {
 		return newUnixConn(made, s.addr, unnamed())
 	}
 	if s.addr.(*net.TCPAddr).AddrPort().Addr() == netip.IPv6Unspecified() {
@@ -190,7 +129,7 @@ func (s *listenerState) wrapDirect(made cm.Conn) net.Conn {
 	}
 	c := newConn(made, s.network)
 	if made.RDMA {
-		_, why := s.announcer.Serving()
+		_, why := s.paths.Serving()
 		c.shmMiss = cmp.Or(why[SHM], error(config.ErrPlainPeer))
 	}
 	c.startKeepAlive(s.config.KeepAlive, s.config.KeepAliveConfig)
@@ -226,14 +165,8 @@ func (l *listener) File() (*os.File, error) {
 	if f, err = host.NonBlockingFile(f); err != nil {
 		return nil, l.opError("file", err)
 	}
-	if l.announcer == nil {
-		return f, nil
-	}
-	if l.cfg.Fallback && l.queue.Share() {
-		l.announcer.Suspend()
-		if l.suspended.Store(true); !l.queue.Share() {
-			l.announcer.Resume() // the first Accept has come meanwhile
-		}
+	if l.paths != nil {
+		l.paths.Share()
 	}
 	return f, nil
 }

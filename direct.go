@@ -9,7 +9,6 @@ import (
 	"syscall"
 
 	"github.com/sdpnet/sdpnet/cm"
-	"github.com/sdpnet/sdpnet/internal/anchor"
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 )
@@ -72,7 +71,7 @@ func (d *dial) resolving(ctx context.Context, address string) (net.Conn, error) 
 		if err := user.control(ctx, network, address, socket); err != nil {
 			return err
 		}
-		remote, err := anchor.Candidate(network, address)
+		remote, err := cm.Candidate(network, address)
 		if err != nil {
 			return err
 		}

@@ -8,9 +8,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
-	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/link/poller"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 )
 
@@ -112,18 +111,19 @@ func (lc *ListenConfig) Upgrade(l *net.TCPListener) (net.Listener, error) {
 }
 
 func (lc *ListenConfig) upgrade(tcp *net.TCPListener, network string, cfg *config.Config) (net.Listener, error) {
-	s := lc.newListenerState(cfg, network, tcp)
-	if cfg.Fallback && (cfg.Allowed&config.FastTransports == 0 || cfg.ExcludedPort(host.AddrPort(s.addr).Port()) != nil || poller.InBubble()) {
-		cfg.Log.Debug("sdpnet: listening on TCP only", "address", s.addr)
+	if cfg.Fallback && cfg.Allowed&config.FastTransports == 0 {
+		cfg.Log.Debug("sdpnet: listening on TCP only", "address", tcp.Addr())
 		return tcp, nil
 	}
-	switch err := s.announce(tcp); {
-	case err == nil:
-		return s.start(), nil
+	s := lc.newListenerState(cfg, network)
+	socket, _ := tcp.SyscallConn() // fails only for a nil listener
+	var why *config.Misses
+	s.paths, why = cm.Listen(cm.ListenConfig{Settings: cfg, Socket: socket, Addr: tcp.Addr(), Queue: s.queue, NoTCP: !cfg.Fallback})
+	switch {
+	case why == nil:
+		return s.start(tcp, tcp.Addr()), nil
 	case cfg.Fallback:
-		cfg.Log.Debug("sdpnet: listening on TCP only", "address", s.addr, "reason", err)
 		return tcp, nil
-	default:
-		return nil, &net.OpError{Op: "listen", Net: network, Addr: s.addr, Err: err}
 	}
+	return nil, &net.OpError{Op: "listen", Net: network, Addr: tcp.Addr(), Err: listMisses(why, cfg.Offered)}
 }

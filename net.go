@@ -10,9 +10,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
-	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
 	"github.com/sdpnet/sdpnet/internal/status"
 )
@@ -150,20 +149,26 @@ type dial struct {
 // at each address just before that is tried.
 func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 	var (
-		mu    sync.Mutex // two families may race, and the loser may outlast the call
-		plans = map[netip.AddrPort]*anchor.Plan{}
+		mu    sync.Mutex          // two families may race, and the loser may outlast the call
+		tries = map[uintptr]try{} // the latest with each descriptor
 	)
 	user, cfg, plain := *d.Dialer, d.cfg, d.plain()
 	plain.ControlContext = func(ctx context.Context, network, address string, socket syscall.RawConn) error {
 		if err := user.control(ctx, network, address, socket); err != nil {
 			return err
 		}
-		if remote, err := anchor.Candidate(network, address); err == nil {
-			plan := anchor.Prepare(ctx, socket, user.hasControl(), remote, cfg)
-			mu.Lock()
-			defer mu.Unlock()
-			plans[remote] = plan
+		remote, err := cm.Candidate(network, address)
+		var plan *cm.Plan
+		if err == nil {
+			plan = cm.Prepare(ctx, socket, user.hasControl(), remote, cfg)
 		}
+		mu.Lock()
+		defer mu.Unlock()
+		fd := descriptorOf(socket)
+		if earlier := tries[fd].plan; earlier != nil {
+			earlier.Failed()
+		}
+		tries[fd] = try{plan, remote}
 		return nil
 	}
 	c, err := plain.DialContext(ctx, d.plainNetwork, address)
@@ -171,27 +176,44 @@ func (d *dial) anchored(ctx context.Context, address string) (net.Conn, error) {
 	mu.Lock()
 	defer mu.Unlock()
 	if err != nil {
-		for remote, plan := range plans {
-			if plan.Failed(); errors.Is(err, syscall.ECONNRESET) && plan.OnlyDirect(ctx, nil) {
-				return d.directAfterReset(ctx, remote)
+		for _, t := range tries {
+			if t.plan == nil {
+				continue
+			}
+			t.plan.Failed()
+			if errors.Is(err, syscall.ECONNRESET) && t.plan.OnlyDirect(ctx, nil) {
+				return d.directAfterReset(ctx, t.remote)
 			}
 		}
 		return nil, err
 	}
-	tcp, remote := c.(*net.TCPConn), host.AddrPort(c.RemoteAddr())
-	plan := plans[remote]
+	tcp := c.(*net.TCPConn)
+	socket, _ := tcp.SyscallConn() // fails only for a nil connection
+	won := tries[descriptorOf(socket)]
+	plan := won.plan
 	if plan == nil {
 		return fellBack(c, nil, config.Misses{})
 	}
 	if plan.OnlyDirect(ctx, tcp) {
 		tcp.Close()
-		return d.directAfterReset(ctx, remote)
+		return d.directAfterReset(ctx, won.remote)
 	}
 	s, misses := plan.Dialed(tcp)
 	if s == nil {
 		return fellBack(c, nil, misses)
 	}
 	return newAnchoredConn(tcp, s, d.network, misses[SHM]), nil
+}
+
+// A try is one socket of a dial.
+type try struct {
+	plan   *cm.Plan
+	remote netip.AddrPort
+}
+
+func descriptorOf(socket syscall.RawConn) (number uintptr) {
+	_ = socket.Control(func(fd uintptr) { number = fd })
+	return number
 }
 
 func fellBack(c net.Conn, err error, m config.Misses) (net.Conn, error) {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 // unnamed is the address of a Unix socket that was never bound.
@@ -40,12 +41,15 @@ func (lc *ListenConfig) listenUnix(ctx context.Context, path string) (net.Listen
 	}
 	cfg.Fallback = true
 	if err = cfg.Excluded(config.SHM); err == nil {
-		s := lc.newListenerState(cfg, "unix", nil)
+		s := lc.newListenerState(cfg, "unix")
 		var l *cm.UnixListener
 		if l, err = cm.ListenUnix(ctx, lc.plain(), path, cfg, s.queue); err == nil {
-			s.socket, s.addr = l, &net.UnixAddr{Net: "unix", Name: path}
-			s.queue.Claim = func(c net.Conn) bool { return l.Claim(c.(*net.UnixConn)) }
-			return s.start(), nil
+			s.record.Describe = func() status.Listener {
+				return status.Listener{Addr: path, Transports: []string{config.SHM.String(), "unix"}, Queued: s.queue.Len()}
+			}
+			s.record.Add()
+			cfg.Log.Debug("sdpnet: listening", "address", path, "transports", s.record.Describe().Transports)
+			return s.start(l, &net.UnixAddr{Net: "unix", Name: path}), nil
 		}
 		if _, ok := errors.AsType[*net.OpError](err); ok {
 			return nil, err

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"net/netip"
 	"sync"
 	"time"
@@ -25,9 +24,10 @@ const (
 )
 
 type rdmaListener struct {
-	bound host.Bound // with an index for a zone
-	cfg   *config.Config
-	queue Queue
+	bound  host.Bound // with an index for a zone
+	cfg    *config.Config
+	queue  *Queue
+	askers *askers
 
 	port *rdmacm.Listener
 
@@ -37,30 +37,25 @@ type rdmaListener struct {
 	streams map[*sdp.Conn]struct{} // waiting to be confirmed; nil once closed
 }
 
-// ListenRDMA serves over RDMA the address to which the caller's TCP socket is
-// bound. A wildcard serves every adapter, also those that are added later, and
-// "::" without v6only serves IPv4 too.
-func ListenRDMA(addr netip.AddrPort, v6only bool, cfg *config.Config, q Queue) (io.Closer, error) {
-	if addr.Addr().IsLoopback() {
+// listenRDMA serves over RDMA the address to which a TCP socket is bound. A wildcard serves
+// every adapter, also those that are added later. Without a queue it takes no direct dials.
+func listenRDMA(bound host.Bound, cfg *config.Config, q *Queue, k *askers) (*rdmaListener, error) {
+	if bound.Addr.Addr().IsLoopback() {
 		return nil, cmp.Or(rdmacm.Check(), rdmacm.ErrLoopback)
 	}
-	l := &rdmaListener{
-		bound: host.Bound{Addr: host.IndexZone(addr), V6Only: v6only}, cfg: cfg, queue: q,
-		perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{},
-	}
+	l := &rdmaListener{bound: bound, cfg: cfg, queue: q, askers: k, perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{}}
+	k.setHearing(true)
 	var err error
-	l.port, err = rdmacm.Listen(l.bound.Addr, rdmacm.ListenOptions{Config: cfg, V6Only: v6only, AwaitAdapter: cfg.Fallback, Handle: l.request})
+	l.port, err = rdmacm.Listen(bound.Addr, rdmacm.ListenOptions{Config: cfg, V6Only: bound.V6Only, AwaitAdapter: cfg.Fallback, Handle: l.request})
 	if err != nil {
+		k.setHearing(false)
 		return nil, err
 	}
 	return l, nil
 }
 
-// Err returns why no adapter is being served at present, or nil.
-func (l *rdmaListener) Err() error { return l.port.Err() }
-
-// Close frees the port and resets the handshakes that are under way.
-func (l *rdmaListener) Close() error {
+// close frees the port and resets the handshakes that are under way.
+func (l *rdmaListener) close() {
 	l.mu.Lock()
 	streams := l.streams
 	l.streams = nil
@@ -68,13 +63,18 @@ func (l *rdmaListener) Close() error {
 	for s := range streams {
 		go s.Abort()
 	}
-	return l.port.Close()
+	_ = l.port.Close() // which cannot fail
+	l.askers.setHearing(false)
 }
 
 // request must not block.
 func (l *rdmaListener) request(r *rdmacm.Request) {
-	if q, ok := l.queue.(interface{ Answer(*rdmacm.Request) bool }); ok && q.Answer(r) {
-		return // it came from the dialer of an anchored connection
+	if l.cfg.Fallback && l.askers.answer(r, l.bound, l.cfg) {
+		return
+	}
+	if l.queue == nil {
+		r.Reject(config.RefusedAddress)
+		return
 	}
 	peer := r.Remote().Addr()
 	l.mu.Lock()
@@ -118,7 +118,7 @@ func (l *rdmaListener) serve(r *rdmacm.Request) error {
 		err = config.RefusedAddress
 	}
 	if err == nil {
-		err = l.queue.Admit()
+		err = l.queue.admit()
 	}
 	if err != nil {
 		reason, _ := errors.AsType[config.Refusal](err)
@@ -131,10 +131,10 @@ func (l *rdmaListener) serve(r *rdmacm.Request) error {
 		RDMA:   true,
 	}
 	if c.Stream, err = l.accept(r, theirs, c.Remote); err != nil {
-		l.queue.Withdraw()
+		l.queue.withdraw()
 		return err
 	}
-	l.queue.Deliver(c)
+	l.queue.deliver(c)
 	return nil
 }
 
@@ -147,7 +147,7 @@ func (l *rdmaListener) accept(r *rdmacm.Request, theirs sdp.Hello, from netip.Ad
 		return nil, err
 	}
 	ours := sdp.NewHello(k, l.cfg)
-	cancel := l.queue.Expect(from, proofOf(theirs.Nonce))
+	cancel := l.queue.expect(from, proofOf(theirs.Nonce))
 	if err := k.Accept(ours.AppendAck(nil)); err != nil {
 		cancel()
 		k.Close(link.Abandon)

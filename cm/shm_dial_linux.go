@@ -6,9 +6,11 @@ import (
 	"net/netip"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/link/poller"
 	"github.com/sdpnet/sdpnet/internal/link/shm"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -31,12 +33,13 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *config.Conf
 	for tries := 1; ; tries++ {
 		deadline, _ := ctx.Deadline()
 		patience := cfg.Patience(deadline)
-		t, err := trunks.find(ctx, local.Addr(), remote, patience)
+		alone := poller.InBubble()
+		t, err := findTrunk(ctx, local.Addr(), remote, patience, alone)
 		if err == nil {
 			var c Conn
 			var port uint16
 			c.Stream, port, err = t.open(ctx, remote, patience, cfg)
-			if t.alone {
+			if alone {
 				t.Retire()
 			}
 			if err == nil {
@@ -53,7 +56,7 @@ func DialSHM(ctx context.Context, local, remote netip.AddrPort, cfg *config.Conf
 // open makes a connection, with a visit if the listener asks for that.
 func (t *trunk) open(ctx context.Context, remote netip.AddrPort, patience time.Duration, cfg *config.Config) (*sdp.Conn, uint16, error) {
 	if !t.needsVisits.Load() {
-		stream, port, err := openOn(ctx, t.Dialer, 0, patience, cfg)
+		stream, port, err := t.openDirect(ctx, 0, patience, cfg)
 		if !errors.Is(err, config.RefusedUnvisited) {
 			return stream, port, err
 		}
@@ -64,26 +67,99 @@ func (t *trunk) open(ctx context.Context, remote netip.AddrPort, patience time.D
 		return nil, 0, err
 	}
 	defer c.Close()
-	return openOn(ctx, t.Dialer, host.AddrPort(c.LocalAddr()).Port(), patience, cfg)
+	return t.openDirect(ctx, host.AddrPort(c.LocalAddr()).Port(), patience, cfg)
 }
 
-// openOn makes a connection inside a trunk. visitPort is zero if there was no visit.
-func openOn(ctx context.Context, t *shm.Dialer, visitPort uint16, patience time.Duration, cfg *config.Config) (*sdp.Conn, uint16, error) {
-	l, err := t.Open()
+// openDirect makes a connection inside a trunk. visitPort is zero if there was no visit.
+func (t *trunk) openDirect(ctx context.Context, visitPort uint16, patience time.Duration, cfg *config.Config) (*sdp.Conn, uint16, error) {
+	m, port, err := t.request(ctx, patience, cfg, func(h *sdp.Hello) { h.Port = visitPort })
 	if err != nil {
 		return nil, 0, err
 	}
-	ours := sdp.NewHello(l, cfg)
-	ours.Port = visitPort
-	var buf [sdp.HelloLen]byte
-	ack, port, err := l.Request(ctx, ours.AppendRequest(buf[:0]), patience)
-	if err != nil {
-		return nil, 0, err
+	return sdp.Open(m.link, m.ours, m.theirs, cfg), port, nil
+}
+
+// destination is what a direct dial asks for.
+type destination struct {
+	netns  namespace
+	source netip.Addr // zero for the kernel's choice
+	remote netip.AddrPort
+}
+
+// trustFor is how long we go without asking the kernel again whether an address
+// is still local. Whether the listener is still there, the trunk itself says.
+const trustFor = time.Second
+
+// recentTrunks lead to listeners that have their port to themselves.
+var recentTrunks cache[destination, *trunk]
+
+// findTrunk returns a trunk to the listener that a TCP connection would reach. A dial in a
+// synctest bubble gets one alone, and must retire it: its goroutines, timers and channels
+// must not meet those outside.
+func findTrunk(ctx context.Context, source netip.Addr, remote netip.AddrPort, patience time.Duration, alone bool) (*trunk, error) {
+	if source.IsUnspecified() {
+		source = netip.Addr{}
 	}
-	theirs, err := sdp.ParseHelloAck(ack)
-	if err != nil {
-		l.Close(link.Abandon)
-		return nil, 0, err
+	netns, known := threadNamespace()
+	dest := destination{netns, source, remote}
+	if t := recentTrunks.get(dest); !alone && t != nil && !t.Retired() {
+		return t, nil
 	}
-	return sdp.Open(l, ours, theirs, cfg), port, nil
+	source, owner, err := lookUp(source, remote)
+	if err != nil {
+		return nil, err
+	}
+	waiting := ctx
+	if patience > 0 {
+		var cancel context.CancelFunc
+		waiting, cancel = context.WithTimeout(ctx, patience)
+		defer cancel()
+	}
+	connect := func(t *trunk) error {
+		c, err := callOwner(host.Here, owner)
+		if err == nil {
+			t.source = source
+			t.Dialer, t.sharedPort, err = shm.Connect(waiting, c, shm.Route{Source: source, Destination: remote.Addr()}, 0)
+		}
+		return err
+	}
+	t := new(trunk)
+	if alone {
+		err = connect(t)
+	} else {
+		t, err = trunkTo(waiting, trunkKey{destination: dest, inode: owner.Inode}, connect)
+	}
+	switch {
+	case err != nil && waiting.Err() != nil && ctx.Err() == nil:
+		return nil, unix.ETIMEDOUT
+	case err == nil && known && !alone && !t.sharedPort:
+		recentTrunks.put(dest, t, trustFor)
+	}
+	return t, err
+}
+
+// lookUp asks the kernel which source address and which listener a TCP
+// connection to remote would have.
+func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, error) {
+	r, err := host.Here.RouteTo(remote.Addr())
+	if _, unroutable := err.(unix.Errno); unroutable { //nolint:errorlint // only the kernel's answer is bare
+		return source, host.Socket{}, &config.Unavailable{Cause: "there is no route to the address", Err: err}
+	}
+	switch {
+	case err != nil:
+		return source, host.Socket{}, explainLookup(err)
+	case !r.Local:
+		return source, host.Socket{}, shm.ErrNotLocal
+	case !source.IsValid() && r.Source.IsValid():
+		source = r.Source
+	case !source.IsValid():
+		source = remote.Addr()
+	case source.Is4() != remote.Addr().Is4() || !isLocal(host.Here, source):
+		return source, host.Socket{}, &config.Unavailable{Cause: "LocalAddr cannot reach the address", Err: unix.EADDRNOTAVAIL}
+	}
+	owner, err := host.Here.FindListener(source, remote)
+	if errors.Is(err, unix.ENOENT) {
+		return source, owner, errNoListener
+	}
+	return source, owner, explainLookup(err)
 }

@@ -24,13 +24,27 @@ import (
 
 var shmConfig = &config.Config{Log: slog.New(slog.DiscardHandler)}
 
-// chanQueue admits everyone.
-type chanQueue chan Conn
+// listenDirect serves a socket's port over shared memory.
+func listenDirect(t *testing.T, socket syscall.RawConn) (*shmListener, error) {
+	bound, err := host.BoundOf(socket)
+	require.NoError(t, err)
+	l, err := listenSHM(host.NamespaceOf(socket), bound, shmConfig, newDirectQueue())
+	server, _ := l.(*shmListener)
+	return server, err
+}
 
-func (chanQueue) Admit() error                              { return nil }
-func (q chanQueue) Deliver(c Conn)                          { q <- c }
-func (chanQueue) Withdraw()                                 {}
-func (chanQueue) Expect(netip.AddrPort, []byte) func() bool { return nil }
+func newDirectQueue() *Queue {
+	q := NewQueue()
+	q.DirectOnly = true
+	return q
+}
+
+// abortNext resets the next direct connection in a queue.
+func abortNext(t *testing.T, q *Queue) {
+	item, err := q.Next()
+	require.NoError(t, err)
+	item.Direct.Stream.Abort()
+}
 
 func listenLoopback(t *testing.T) (syscall.RawConn, netip.AddrPort) {
 	l, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
@@ -90,14 +104,17 @@ func TestSocketOfAnotherNamespaceGetsNoRendezvous(t *testing.T) {
 	if err != nil {
 		testenv.Missing(t, "needs SO_NETNS_COOKIE, from Linux 5.14")
 	}
-	testenv.NewNetwork(t).Inside(func() { _, err = ListenSHM(raw, shmConfig, make(chanQueue)) })
-	require.ErrorIs(t, err, errForeignSocket)
+	cfg, err := config.Default()
+	require.NoError(t, err)
+	var why *config.Misses
+	testenv.NewNetwork(t).Inside(func() { _, why = Listen(ListenConfig{Settings: cfg, Socket: raw, Queue: NewQueue(), NoTCP: true}) })
+	require.ErrorIs(t, why[config.SHM], errForeignSocket)
 }
 
 func trunksTo(remote netip.AddrPort) (n int) {
-	trunks.mu.Lock()
-	defer trunks.mu.Unlock()
-	for key := range trunks.all {
+	trunks.Lock()
+	defer trunks.Unlock()
+	for key := range trunks.to {
 		if key.remote == remote {
 			n++
 		}
@@ -108,8 +125,7 @@ func trunksTo(remote netip.AddrPort) (n int) {
 func TestDialsShareOneTrunkWhichIsThenForgotten(t *testing.T) {
 	const dials = 20
 	raw, addr := listenLoopback(t)
-	q := make(chanQueue, dials)
-	l, err := ListenSHM(raw, shmConfig, q)
+	l, err := listenDirect(t, raw)
 	require.NoError(t, err)
 	defer l.Close()
 	var wg sync.WaitGroup
@@ -120,28 +136,29 @@ func TestDialsShareOneTrunkWhichIsThenForgotten(t *testing.T) {
 	}
 	wg.Wait()
 	require.NoError(t, errors.Join(errs[:]...))
-	server := l.(*shmListener)
 	require.Eventually(t, func() bool {
-		server.mu.Lock()
-		defer server.mu.Unlock()
-		return len(server.trunks) == 1
+		l.guests.mu.Lock()
+		defer l.guests.mu.Unlock()
+		return len(l.guests.all) == 1
 	}, time.Minute, time.Millisecond)
 
 	require.NoError(t, l.Close())
 	for _, c := range conns {
 		c.Stream.Abort()
-		(<-q).Stream.Abort()
+		abortNext(t, l.queue)
 	}
 	require.Eventually(t, func() bool { return trunksTo(addr) == 0 }, time.Minute, time.Millisecond)
-	require.Equal(t, newPortPool(addr.Port()).spare, server.ports.spare)
+	require.Equal(t, newPortPool(addr.Port()).spare, l.ports.spare)
 }
 
 func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
 	raw, addr := listenLoopback(t)
-	q := make(chanQueue, 1)
-	l := &shmListener{shmServer: newSHMServer(shmConfig, q), done: make(chan struct{})}
+	bound, err := host.BoundOf(raw)
+	require.NoError(t, err)
+	name, err := host.Here.ListenUnix(shm.RendezvousName(bound.Inode))
+	require.NoError(t, err)
+	l := &shmListener{shmServer: newSHMServer(shmConfig, newDirectQueue()), bound: bound, ports: newPortPool(addr.Port()), name: name}
 	l.admit = l.admitRoute
-	require.NoError(t, l.bind(raw))
 
 	// The listener does not answer until the hasty dial has given up.
 	hasty := make(chan error, 1)
@@ -159,7 +176,7 @@ func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
 	require.NoError(t, err)
 	require.ErrorIs(t, <-hasty, unix.ETIMEDOUT)
 	c.Stream.Abort()
-	(<-q).Stream.Abort()
+	abortNext(t, l.queue)
 }
 
 func TestUnixSocketIsUpgradedOnlyWithBothMarks(t *testing.T) {
@@ -177,24 +194,19 @@ func TestUnixSocketIsUpgradedOnlyWithBothMarks(t *testing.T) {
 	s.Close()
 	plain.Close()
 
-	q := make(chanQueue, 1)
+	q := NewQueue()
 	l, err := ListenUnix(t.Context(), new(net.ListenConfig), path, shmConfig, q)
 	require.NoError(t, err)
-	defer l.Close()
-	claims := make(chan bool, 2)
-	go func() {
-		for c, err := l.AcceptUnix(); err == nil; c, err = l.AcceptUnix() {
-			claims <- l.Claim(c)
-			c.Close()
-		}
-	}()
+	q.Start(l)
+	defer func() { _ = q.Close() }()
 	unmarked, err := net.Dial("unix", path)
 	require.NoError(t, err)
 	defer unmarked.Close()
-	require.False(t, <-claims)
+	item, err := q.Next()
+	require.NoError(t, err)
+	require.NoError(t, item.Plain.Close())
 	fast, _, err := DialUnix(t.Context(), new(net.Dialer), path, shmConfig)
 	require.NoError(t, err)
-	require.True(t, <-claims)
 	fast.Stream.Abort()
-	(<-q).Stream.Abort()
+	abortNext(t, q)
 }

@@ -5,10 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
-	"os"
 	"sync"
-	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,64 +19,42 @@ import (
 // in those into entries of a listener's queue.
 type shmServer struct {
 	cfg   *config.Config
-	queue Queue
+	queue *Queue
 	admit func(user uint32, r shm.Route) (shm.Acceptor, config.Refusal)
 
 	sharedPort bool
+	guests     guests
 
 	ctx    context.Context // ends with the listener
 	cancel context.CancelFunc
 
 	// accepting keeps a dial from overtaking one that had returned before it began.
 	accepting sync.Mutex
-
-	mu     sync.Mutex
-	trunks map[*shm.Listener]struct{} // nil once closed
 }
 
-func newSHMServer(cfg *config.Config, q Queue) *shmServer {
-	s := &shmServer{cfg: cfg, queue: q, trunks: map[*shm.Listener]struct{}{}}
+func newSHMServer(cfg *config.Config, q *Queue) *shmServer {
+	s := &shmServer{cfg: cfg, queue: q}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s
 }
 
-// welcome runs the handshake on fd, and owns it.
-func (s *shmServer) welcome(fd int) {
-	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+// welcome starts the handshake on c, and owns it.
+func (s *shmServer) welcome(c *host.UnixConn) {
+	g, err := s.guests.admit(c)
 	if err != nil {
-		unix.Close(fd)
 		return
 	}
-	t, err := shm.Welcome(s.ctx, fd, cred.Uid, s.sharedPort, func(r shm.Route) (shm.Acceptor, config.Refusal) {
-		return s.admit(cred.Uid, r)
-	})
-	if err != nil {
-		s.cfg.Log.Debug("sdpnet: shared-memory handshake failed", "pid", cred.Pid, "uid", cred.Uid, "error", err)
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.trunks == nil {
-		t.Retire()
-		return
-	}
-	s.trunks[t] = struct{}{}
-	t.OnEnd(func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.trunks, t)
-	})
+	go func() {
+		if err := g.welcome(s.ctx, s.sharedPort, s.admit); err != nil {
+			s.cfg.Log.Debug("sdpnet: shared-memory handshake failed", "uid", g.user, "error", err)
+		}
+	}()
 }
 
 // close stops new connections. Each trunk stays until its last one closes.
 func (s *shmServer) close() {
 	s.cancel()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for t := range s.trunks {
-		t.Retire()
-	}
-	s.trunks = nil
+	s.guests.close()
 }
 
 // open accepts l as a connection with the given addresses, unless vet objects.
@@ -89,7 +64,7 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 		err = vet(theirs)
 	}
 	if err == nil {
-		err = s.queue.Admit()
+		err = s.queue.admit()
 	}
 	if err != nil {
 		refusal, _ := errors.AsType[config.Refusal](err)
@@ -101,10 +76,10 @@ func (s *shmServer) open(l *shm.Link, hello []byte, local, remote netip.AddrPort
 	s.accepting.Lock()
 	defer s.accepting.Unlock()
 	if l.Accept(ours.AppendAck(buf[:0]), remote.Port()) != nil {
-		s.queue.Withdraw()
+		s.queue.withdraw()
 		return config.RefusedMalformed // nobody is listening
 	}
-	s.queue.Deliver(Conn{Stream: sdp.Open(l, ours, theirs, s.cfg), Local: local, Remote: remote})
+	s.queue.deliver(Conn{Stream: sdp.Open(l, ours, theirs, s.cfg), Local: local, Remote: remote})
 	return 0
 }
 
@@ -114,83 +89,42 @@ type shmListener struct {
 	bound host.Bound
 	netns namespace
 	ports *portPool
-	file  *os.File // the rendezvous socket
-	done  chan struct{}
+	name  *host.UnixListener
 }
 
-// ListenSHM serves the port of a listening TCP socket over shared memory. If
-// the rendezvous name is taken, the error matches EADDRINUSE.
-func ListenSHM(tcp syscall.RawConn, cfg *config.Config, q Queue) (io.Closer, error) {
-	l := &shmListener{shmServer: newSHMServer(cfg, q), done: make(chan struct{})}
-	l.admit = l.admitRoute
-	if err := l.bind(tcp); err != nil {
-		l.cancel()
-		return nil, shm.Explain(err)
+// listenSHM serves the port of a listening TCP socket over shared memory. If the
+// rendezvous name is taken, the error matches EADDRINUSE.
+func listenSHM(ns host.Namespace, bound host.Bound, cfg *config.Config, q *Queue) (io.Closer, error) {
+	name, err := ns.ListenUnix(shm.RendezvousName(bound.Inode))
+	if errors.Is(err, unix.EADDRINUSE) {
+		return nil, &config.Unavailable{
+			Cause:  "another process holds the rendezvous name " + shm.RendezvousName(bound.Inode),
+			Remedy: "wait for it to close, or find it with ss -xlp",
+			Err:    unix.EADDRINUSE,
+		}
+	} else if err != nil {
+		return nil, err
 	}
+	l := &shmListener{shmServer: newSHMServer(cfg, q), bound: bound, ports: newPortPool(bound.Addr.Port()), name: name}
+	l.admit, l.sharedPort = l.admitRoute, bound.Shared
+	l.netns, _ = threadNamespace()
 	go l.run()
 	return l, nil
 }
 
-func (l *shmListener) bind(tcp syscall.RawConn) (err error) {
-	if l.bound, err = host.BoundOf(tcp); err != nil {
-		return err
-	}
-	l.sharedPort, l.ports = l.bound.Shared, newPortPool(l.bound.Addr.Port())
-	l.netns, _ = threadNamespace()
-	name := shm.RendezvousName(l.bound.Inode)
-	switch fd, err := host.NamespaceOf(tcp).TakeName(unix.SOCK_STREAM, name); {
-	case errors.Is(err, host.ErrOtherNamespace):
-		return errForeignSocket // a rendezvous here would let in processes that TCP keeps out
-	case errors.Is(err, unix.EADDRINUSE):
-		return &config.Unavailable{
-			Cause:  "another process holds the rendezvous name " + name,
-			Remedy: "wait for it to close, or find it with ss -xlp",
-			Err:    unix.EADDRINUSE,
-		}
-	case err != nil:
-		return err
-	default:
-		l.file = os.NewFile(uintptr(fd), name)
-		return nil
-	}
-}
-
-var errForeignSocket = &config.Unavailable{
-	Cause:  "the listening socket belongs to another network namespace",
-	Remedy: "run the server in that namespace",
-}
-
 func (l *shmListener) run() {
-	defer close(l.done)
-	raw, _ := l.file.SyscallConn() // fails only for a nil file
-	for pause := time.Duration(0); ; {
-		var fd int
-		var err error
-		if raw.Read(func(sock uintptr) bool {
-			fd, _, err = unix.Accept4(int(sock), unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-			return !errors.Is(err, unix.EAGAIN)
-		}) != nil {
+	for {
+		c, err := l.name.Accept(l.ctx)
+		if err != nil {
 			return
 		}
-		if err == nil {
-			pause = 0
-			go l.welcome(fd)
-			continue
-		}
-		// Out of descriptors, most likely. The dialer waits or goes on to TCP.
-		pause = min(max(2*pause, time.Millisecond), 100*time.Millisecond)
-		select {
-		case <-time.After(pause):
-		case <-l.ctx.Done():
-			return
-		}
+		l.welcome(c)
 	}
 }
 
 func (l *shmListener) Close() error {
-	err := l.file.Close()
+	err := l.name.Close()
 	l.close()
-	<-l.done
 	return err
 }
 
@@ -214,7 +148,7 @@ func (l *shmListener) isLocal(a netip.Addr) bool {
 		return true
 	}
 	here, _ := threadNamespace()
-	return here == l.netns && !a.IsUnspecified() && isLocal(a)
+	return here == l.netns && !a.IsUnspecified() && isLocal(host.Here, a)
 }
 
 // tcpAcceptor gives the connections of one trunk their TCP addresses.
@@ -233,9 +167,7 @@ func (a *tcpAcceptor) checkVisit(user uint32, port uint16) error {
 	if here, _ := threadNamespace(); port == 0 || here != a.l.netns || !hasVisited(user, from, a.local()) {
 		return config.RefusedUnvisited
 	}
-	if q, ok := a.l.queue.(interface{ Visited(netip.AddrPort) }); ok {
-		q.Visited(from)
-	}
+	a.l.queue.noteVisit(from)
 	return nil
 }
 

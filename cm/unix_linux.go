@@ -54,31 +54,35 @@ func DialUnix(ctx context.Context, d *net.Dialer, path string, cfg *config.Confi
 	if !strings.Contains(plain.RemoteAddr().String(), listenerMark) {
 		return Conn{}, plain, errPlainUnix
 	}
-	fd, err := detach(plain)
+	socket, err := detach(plain)
 	if err != nil {
 		return Conn{}, nil, shm.Explain(err)
 	}
 	deadline, _ := ctx.Deadline()
-	t, _, err := shm.Connect(ctx, fd, shm.Route{}, cfg.Patience(deadline))
+	t := new(trunk)
+	t.Dialer, _, err = shm.Connect(ctx, socket, shm.Route{}, cfg.Patience(deadline))
 	if err != nil {
 		return Conn{}, nil, shm.Explain(err)
 	}
 	defer t.Retire()
-	stream, _, err := openOn(ctx, t, 0, cfg.Patience(deadline), cfg)
+	stream, _, err := t.openDirect(ctx, 0, cfg.Patience(deadline), cfg)
 	if err != nil {
 		return Conn{}, nil, shm.Explain(err)
 	}
 	return Conn{Stream: stream}, nil, nil
 }
 
-// detach closes c and returns a descriptor for its socket.
-func detach(c *net.UnixConn) (int, error) {
+// detach closes c and returns its socket.
+func detach(c *net.UnixConn) (*host.UnixConn, error) {
 	defer c.Close()
-	return host.Duplicate(c)
+	fd, err := host.Duplicate(c)
+	if err != nil {
+		return nil, err
+	}
+	return host.NewUnixConn(fd), nil
 }
 
-// UnixListener is a Unix listener that serves shared memory too. Every
-// connection that it accepts must be passed to Claim, without delay.
+// UnixListener is a Unix listener that serves shared memory too, through its queue.
 type UnixListener struct {
 	*net.UnixListener
 	server *shmServer
@@ -86,7 +90,7 @@ type UnixListener struct {
 
 // ListenUnix listens on a socket file in a way that DialUnix recognises. An
 // error that is not a *net.OpError says that the name cannot be served so.
-func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *config.Config, q Queue) (*UnixListener, error) {
+func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *config.Config, q *Queue) (*UnixListener, error) {
 	dir, file := filepath.Split(path)
 	spelled := dir + listenerMark + file
 	switch {
@@ -108,17 +112,20 @@ func ListenUnix(ctx context.Context, lc *net.ListenConfig, path string, cfg *con
 	}
 	l := &UnixListener{plain.(*net.UnixListener), newSHMServer(cfg, q)}
 	l.server.admit = func(uint32, shm.Route) (shm.Acceptor, config.Refusal) { return &unixAcceptor{server: l.server}, 0 }
+	q.claim = l.claim
 	return l, nil
 }
 
-// Claim reports whether c, just accepted, asks for shared memory. If so, it is
+// claim reports whether c, just accepted, asks for shared memory. If so, it is
 // no longer the caller's.
-func (l *UnixListener) Claim(c *net.UnixConn) bool {
+func (l *UnixListener) claim(c net.Conn) bool {
 	if a, ok := c.RemoteAddr().(*net.UnixAddr); !ok || a == nil || !strings.HasPrefix(a.Name, dialerMark) {
 		return false
 	}
-	if fd, err := detach(c); err == nil {
-		go l.server.welcome(fd)
+	if host.ClosesStuck() {
+		c.Close()
+	} else if socket, err := detach(c.(*net.UnixConn)); err == nil {
+		l.server.welcome(socket)
 	}
 	return true
 }

@@ -2,6 +2,7 @@ package host
 
 import (
 	"errors"
+	"io"
 	"os"
 	"syscall"
 
@@ -72,20 +73,27 @@ func (t tool) use(f func(fd int) (reusable bool)) error {
 	return nil
 }
 
-// HasName reports whether a Unix socket of that kind, unix.SOCK_DGRAM or
-// unix.SOCK_STREAM, has the name. A stream listener sees a connection come and go.
-func (ns Namespace) HasName(kind int, name string) (has bool, err error) {
-	err = tool{ns, unix.AF_UNIX, kind, 0}.use(func(fd int) bool {
-		err := unix.Connect(fd, &unix.SockaddrUnix{Name: name})
-		has = err == nil || errors.Is(err, unix.EAGAIN)
-		return err != nil || kind == unix.SOCK_DGRAM
+// HasName reports whether a Unix datagram socket has the name.
+func (ns Namespace) HasName(name string) (has bool, err error) {
+	err = tool{ns, unix.AF_UNIX, unix.SOCK_DGRAM, 0}.use(func(fd int) bool {
+		has = unix.Connect(fd, &unix.SockaddrUnix{Name: name}) == nil
+		return true
 	})
 	return has, err
 }
 
-// TakeName binds a Unix socket of that kind to a name, and has a stream socket
+// PutUpName takes a name for HasName to find, until it is closed. It receives nothing.
+func (ns Namespace) PutUpName(name string) (io.Closer, error) {
+	fd, err := ns.takeName(unix.SOCK_DGRAM, name)
+	if err != nil {
+		return nil, err
+	}
+	return descriptor(fd), nil
+}
+
+// takeName binds a Unix socket of that kind to a name, and has a stream socket
 // listen. A datagram socket receives nothing.
-func (ns Namespace) TakeName(kind int, name string) (int, error) {
+func (ns Namespace) takeName(kind int, name string) (int, error) {
 	fd, err := ns.Socket(unix.AF_UNIX, kind, 0)
 	if err != nil {
 		return -1, err

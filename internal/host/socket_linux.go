@@ -57,14 +57,13 @@ func v6Only(fd int, port uint16) (bool, error) {
 	return s.V6Only, os.NewSyscallError("finding IPV6_V6ONLY", err)
 }
 
-// Steered reports whether a socket is bound to a device or has a firewall mark, or
-// may be.
-func Steered(socket syscall.RawConn) bool {
-	steered := true
+// Steered reports whether a socket is bound to a device or has a firewall mark. A kernel
+// that does not know those options, as gVisor, steers nothing by them.
+func Steered(socket syscall.RawConn) (steered bool) {
 	_ = socket.Control(func(fd uintptr) {
-		device, err1 := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
-		mark, err2 := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK)
-		steered = err1 != nil || err2 != nil || device != "" || mark != 0
+		device, _ := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
+		mark, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK)
+		steered = device != "" || mark != 0
 	})
 	return steered
 }

@@ -46,6 +46,9 @@ func (c *UnixConn) Peer() (cred *unix.Ucred, err error) {
 // SetDeadline is net.Conn's.
 func (c *UnixConn) SetDeadline(t time.Time) error { return c.file.SetDeadline(t) }
 
+// SetReadDeadline is net.Conn's.
+func (c *UnixConn) SetReadDeadline(t time.Time) error { return c.file.SetReadDeadline(t) }
+
 // Write is net.Conn's.
 func (c *UnixConn) Write(p []byte) (int, error) { return c.file.Write(p) }
 
@@ -68,16 +71,6 @@ func (c *UnixConn) Read(p []byte) (n int, err error) {
 		return 0, io.EOF
 	}
 	return n, err
-}
-
-// Release returns a descriptor for the socket, which is the caller's, and ends c.
-func (c *UnixConn) Release() (int, error) {
-	fd, err := Duplicate(c.file)
-	if err == nil {
-		c.closed.Store(true)
-		c.file.Close() // which is not the socket's last
-	}
-	return fd, err
 }
 
 // Close never waits. The peer sees it at once.
@@ -142,6 +135,22 @@ func Receive(socket int, p []byte) (n, fd int, err error) {
 	return n, fd, nil
 }
 
+// DialUnix connects to a name or a path. A failure of the connect itself is a bare errno.
+func (ns Namespace) DialUnix(name string) (*UnixConn, error) {
+	if ClosesStuck() {
+		return nil, ErrClosesStuck
+	}
+	fd, err := ns.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Connect(fd, &unix.SockaddrUnix{Name: name}); err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return NewUnixConn(fd), nil
+}
+
 // UnixListener is a listening Unix stream socket at which strangers may call.
 type UnixListener struct {
 	file   *os.File
@@ -149,24 +158,22 @@ type UnixListener struct {
 	closed atomic.Bool
 }
 
-// ListenUnix takes an abstract name, which starts with "@".
+// ListenUnix takes a path, or an abstract name, which starts with "@".
 func (ns Namespace) ListenUnix(name string) (*UnixListener, error) {
 	if ClosesStuck() {
 		return nil, ErrClosesStuck
 	}
-	fd, err := ns.TakeName(unix.SOCK_STREAM, name)
+	fd, err := ns.takeName(unix.SOCK_STREAM, name)
 	if err != nil {
 		return nil, err
 	}
-	return NewUnixListener(fd), nil
-}
-
-// NewUnixListener owns fd, which must be listening and must not block.
-func NewUnixListener(fd int) *UnixListener {
 	l := &UnixListener{file: os.NewFile(uintptr(fd), "sdpnet")}
 	l.raw, _ = l.file.SyscallConn() // fails only for a nil file
-	return l
+	return l, nil
 }
+
+// Raw is for looking at the socket.
+func (l *UnixListener) Raw() syscall.RawConn { return l.raw }
 
 // Accept fails only once ctx has ended, which spoils l for later calls, or after Close.
 // It leaves callers in the kernel's queue while descriptors are short or [ClosesStuck].

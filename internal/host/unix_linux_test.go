@@ -45,8 +45,9 @@ func TestUnixListenerFreesItsNameAtOnce(t *testing.T) {
 	for range 3 {
 		l, err := Here.ListenUnix(name)
 		require.NoError(t, err)
-		has, err := Here.HasName(unix.SOCK_STREAM, name)
-		require.True(t, has, err)
+		caller, err := Here.DialUnix(name)
+		require.NoError(t, err)
+		require.NoError(t, caller.Close())
 		c, err := l.Accept(t.Context())
 		require.NoError(t, err)
 		_, err = c.Read(make([]byte, 1))

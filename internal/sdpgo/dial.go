@@ -6,27 +6,31 @@ import (
 	"net"
 	"syscall"
 
-	"github.com/sdpnet/sdpnet/internal/anchor"
+	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/status"
 )
 
 type dial struct {
 	settings
-	*anchor.Plan
+	*cm.Plan
 }
 
 func (s settings) Dial(ctx context.Context, network, address string, socket syscall.RawConn, controlled bool) Dial {
-	remote, err := anchor.Candidate(network, address)
+	remote, err := cm.Candidate(network, address)
 	if err != nil {
 		return nil // package net will refuse it too
 	}
-	return dial{s, anchor.Prepare(ctx, socket, controlled, remote, s.cfg)}
+	return dial{s, cm.Prepare(ctx, socket, controlled, remote, s.cfg)}
 }
 
 func (d dial) Connected(ctx context.Context, c *net.TCPConn) (Conn, error) {
 	s, misses := d.Dialed(c)
 	if s == nil && d.onlyOurs {
 		return nil, refusal(&misses)
+	}
+	if s == nil {
+		status.Fallbacks.Add(1)
 	}
 	made := newConn(c, s, &misses)
 	if d.cfg.Log.Enabled(ctx, slog.LevelDebug) {

@@ -39,6 +39,7 @@ func (ch EventChannel) NextEvent() (Event, error) {
 		Status:      int(e.status),
 		ID:          ID(e.id),
 		Listener:    ID(e.listener),
+		QPNum:       uint32(e.qp_num),
 		Data:        C.GoBytes(unsafe.Pointer(&e.data[0]), C.int(e.len)),
 		ReadsServed: uint8(e.responder_resources),
 		ReadsSent:   uint8(e.initiator_depth),
@@ -121,6 +122,13 @@ func (id ID) PathMTU() int {
 		return 128 << (code & 7)
 	}
 	return 0
+}
+
+// PathGIDs are the two ends of a request's or a resolved ID's path. They are zero on iWARP.
+func (id ID) PathGIDs() (ours, theirs [16]byte) {
+	var both [32]byte
+	C.sdpnet_path_gids(handle(id), (*C.uint8_t)(&both[0]))
+	return [16]byte(both[:]), [16]byte(both[16:])
 }
 
 // CopyPath takes the place of ResolveRoute. It gives the ID the path of another,

@@ -86,12 +86,14 @@ func (q QP) Post(recvs []RecvWR, sends []SendWR) error {
 		(*C.struct_sdpnet_send)(unsafe.Pointer(unsafe.SliceData(sends))), C.int(len(sends))))
 }
 
-// CreateLoneQP makes the smallest queue pair, which belongs to no ID. It is in the
-// INIT state, so it can be made to Fail.
-func (p PD) CreateLoneQP(cq CQ) (QP, error) {
+// CreateLoneQP makes the smallest queue pair with that much inline data, which belongs to
+// no ID. It is in the INIT state, so it can be made to Fail.
+func (p PD) CreateLoneQP(cq CQ, inline int) (QPInfo, error) {
 	var qp handle
-	err := errno(C.sdpnet_create_lone_qp(handle(p), handle(cq), &qp))
-	return QP(qp), err
+	var num C.uint32_t
+	granted := C.uint32_t(inline)
+	err := errno(C.sdpnet_create_lone_qp(handle(p), handle(cq), &granted, &qp, &num))
+	return QPInfo{QP: QP(qp), Num: uint32(num), Inline: int(granted)}, err
 }
 
 // Fail moves the pair to the error state, which flushes its requests.

@@ -317,14 +317,16 @@ int sdpnet_create_qp(sdpnet_handle id, sdpnet_handle pd, sdpnet_handle cq, sdpne
 	return 0;
 }
 
-int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle *qp) {
+int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, uint32_t *inline_data, sdpnet_handle *qp, uint32_t *num) {
 	struct abi_ibv_qp_init_attr init = {
-		.send_cq = P(cq), .recv_cq = P(cq), .cap = {1, 1, 1, 1, 0}, .qp_type = ABI_IBV_QPT_RC,
+		.send_cq = P(cq), .recv_cq = P(cq), .cap = {1, 1, 1, 1, *inline_data}, .qp_type = ABI_IBV_QPT_RC,
 	};
 	struct abi_ibv_qp_attr attr = {.qp_state = ABI_IBV_QPS_INIT, .port_num = 1};
 	int result = created(ibv_create_qp(P(pd), &init), qp);
 	if (result)
 		return result;
+	*inline_data = init.cap.max_inline_data;
+	*num = AS(ibv_qp, *qp)->qp_num;
 	result = status(ibv_modify_qp(P(*qp), &attr, ABI_IBV_QP_STATE | ABI_IBV_QP_ACCESS_FLAGS | ABI_IBV_QP_PKEY_INDEX | ABI_IBV_QP_PORT));
 	if (result)
 		ibv_destroy_qp(P(*qp));
@@ -361,6 +363,7 @@ int sdpnet_cm_event(sdpnet_handle ch, struct sdpnet_cm_event *out) {
 	out->listener = (sdpnet_handle)e->listen_id;
 	out->type = e->event;
 	out->status = e->status;
+	out->qp_num = e->param.conn.qp_num;
 	out->responder_resources = e->param.conn.responder_resources;
 	out->initiator_depth = e->param.conn.initiator_depth;
 	out->len = e->param.conn.private_data ? e->param.conn.private_data_len : 0;
@@ -398,6 +401,14 @@ int sdpnet_set_ack_timeout(sdpnet_handle id, uint8_t exponent) {
 int sdpnet_path_mtu(sdpnet_handle id) {
 	struct abi_rdma_route *route = &AS(rdma_cm_id, id)->route;
 	return route->num_paths > 0 ? route->path_rec->mtu : 0;
+}
+
+void sdpnet_path_gids(sdpnet_handle id, uint8_t gids[32]) {
+	struct abi_rdma_route *route = &AS(rdma_cm_id, id)->route;
+	if (route->num_paths > 0) {
+		memcpy(gids, route->path_rec->sgid, 16);
+		memcpy(gids + 16, route->path_rec->dgid, 16);
+	}
 }
 
 int sdpnet_copy_path(sdpnet_handle id, sdpnet_handle from, int mtu) {

@@ -27,6 +27,7 @@ struct sdpnet_async_event {
 struct sdpnet_cm_event {
 	sdpnet_handle id, listener;
 	int type, status;
+	uint32_t qp_num;
 	uint8_t responder_resources, initiator_depth, len;
 	uint8_t data[255];
 };
@@ -68,7 +69,7 @@ int sdpnet_post_srq(sdpnet_handle srq, const struct sdpnet_recv *recvs, int n);
 
 int sdpnet_create_qp(sdpnet_handle id, sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle srq,
 		     struct abi_ibv_qp_cap *cap, sdpnet_handle *qp, uint32_t *num);
-int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, sdpnet_handle *qp);
+int sdpnet_create_lone_qp(sdpnet_handle pd, sdpnet_handle cq, uint32_t *inline_data, sdpnet_handle *qp, uint32_t *num);
 void sdpnet_detach_qp(sdpnet_handle id);
 int sdpnet_fail_qp(sdpnet_handle qp);
 int sdpnet_set_rnr_timer(sdpnet_handle qp, uint8_t code);
@@ -90,6 +91,8 @@ int sdpnet_resolve_addr(sdpnet_handle id, struct sockaddr_storage *dst, int ms);
 int sdpnet_resolve_route(sdpnet_handle id, int ms);
 // sdpnet_path_mtu returns the code of the path's MTU, or 0 if there is no path.
 int sdpnet_path_mtu(sdpnet_handle id);
+// sdpnet_path_gids gives our GID and then the peer's, or nothing if there is no path.
+void sdpnet_path_gids(sdpnet_handle id, uint8_t gids[32]);
 int sdpnet_copy_path(sdpnet_handle id, sdpnet_handle from, int mtu);
 int sdpnet_connect(sdpnet_handle id, int accept, struct abi_rdma_conn_param *param, const uint8_t *data);
 int sdpnet_reject(sdpnet_handle id, const uint8_t *data, uint8_t len);

@@ -62,5 +62,6 @@ func (ID) Establish() error                                               { retu
 func (ID) Disconnect() error                                              { return ErrNotBuilt }
 func (ID) PathMTU() int                                                   { return 0 }
 func (ID) CopyPath(from ID, mtu int) error                                { return ErrNotBuilt }
-func (PD) CreateLoneQP(cq CQ) (QP, error)                                 { return 0, ErrNotBuilt }
+func (PD) CreateLoneQP(cq CQ, inline int) (QPInfo, error)                 { return QPInfo{}, ErrNotBuilt }
+func (ID) PathGIDs() (ours, theirs [16]byte)                              { return }
 func OnReadable(fd int, f func()) error                                   { return ErrNotBuilt }

@@ -298,7 +298,8 @@ type Event struct {
 	Listener ID
 	Data     []byte // private data, perhaps padded with zeros
 
-	// For ConnectRequest and Established, the peer's limits seen from our side.
+	// For ConnectRequest and Established, the peer's queue pair, and its limits seen from our side.
+	QPNum                  uint32
 	ReadsServed, ReadsSent uint8
 }
 

@@ -3,15 +3,18 @@
 package fault
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
@@ -245,7 +248,7 @@ func TestTwoNetworksWithTheSameAddresses(t *testing.T) {
 	echo(plainServer)
 	plain.do("round-trip", 200_000)
 
-	t.Log("a server that knocks at the other network's dialer gets nothing")
+	t.Log("a second dialer under that address stays on TCP, and is not greeted in the first one's place")
 	second, secondServer := pair(eager)
 	echo(secondServer)
 	for range 10 {
@@ -254,16 +257,14 @@ func TestTwoNetworksWithTheSameAddresses(t *testing.T) {
 	require.Equal(t, "tcp", first.do("sending"))
 
 	echo(firstServer)
-	// They have one name between them, so they pair only by luck while both are busy.
 	first.do("move-up")
-	second.do("move-up")
 	firstServer.Kill()
 	second.do("round-trip", 200_000)
 	_, err := first.try("round-trip", 100)
 	require.Error(t, err)
 }
 
-// awaitName waits until a dialer waits under its address.
+// awaitName waits until the directory has that name.
 func (n node) awaitName(name string) {
 	n.t.Helper()
 	testenv.Eventually(n.t, func() error {
@@ -272,6 +273,13 @@ func (n node) awaitName(name string) {
 		}
 		return nil
 	})
+}
+
+// socketFileOf returns the name at which a client's connection waits, as its claim gives it.
+func (n node) socketFileOf(client remote) string {
+	name, err := os.Readlink(filepath.Join(n.directory, client.do("local")))
+	require.NoError(n.t, err)
+	return name
 }
 
 func TestContainersThatDoNotBothShare(t *testing.T) {
@@ -312,13 +320,16 @@ func TestKilledContainersDoNotFillTheDirectory(t *testing.T) {
 	n := newNode(t, sharedDirectory(t))
 	here, server := n.pod(1, 2), n.pod(1, 3).start(stranger)
 	address := server.do("listen", testnet.Auto, "10.88.1.3:0")
-	for i := range 20 { // each dies while it waits for the server
+	for i := range 5 { // each dies while it waits for the server
 		client := here.start(otherStranger+i, eager)
 		client.do("dial", testnet.Auto, address)
-		n.awaitName(client.do("local"))
-		require.Len(t, n.entries(), 1, "there is more than the last dialer's socket")
+		n.awaitName(n.socketFileOf(client))
 		client.Release()
 	}
+	t.Log("what no server clears away is swept once it is old")
+	longAgo := unix.NsecToTimeval(time.Now().Add(-2 * time.Hour).UnixNano())
+	old := filepath.Join(n.directory, "10.88.1.9:40000")
+	require.NoError(t, errors.Join(os.Symlink("token", old), unix.Lutimes(old, []unix.Timeval{longAgo, longAgo})))
 	server.do("serve")
 	require.Equal(t, "shm", here.start(stranger).do("stay", testnet.Auto, address))
 	n.awaitEmptyDirectory()

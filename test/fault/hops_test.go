@@ -24,7 +24,7 @@ func withHopLimit(hops int) func(string, string, syscall.RawConn) error {
 // The marks for one host are hop limits that a plain client can have too.
 func TestPlainClientWithTheHopLimitOfAMark(t *testing.T) {
 	l := testnet.Listen(t, testnet.Auto)
-	for _, hops := range []int{host.VisitHops, host.VisitHops + 1} {
+	for _, hops := range []int{host.VisitHops, host.VisitHops + 1, host.VisitHops + 2} {
 		plain, err := (&net.Dialer{Control: withHopLimit(hops)}).Dial("tcp", l.Addr().String())
 		require.NoError(t, err)
 		accepted := testnet.Accept(t, l)

@@ -5,18 +5,18 @@ package fault
 import (
 	"errors"
 	"fmt"
+	"hash/fnv"
 	"io"
 	"net"
 	"os"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
@@ -55,20 +55,18 @@ func signOf(t *testing.T, l net.Listener) (name string) {
 	return name
 }
 
-// meetingPlaceOf returns the name at which c's acceptor waits for it. Socket
-// cookies count up, so any user can guess it.
-func meetingPlaceOf(t *testing.T, c net.Conn) (name string) {
-	raw, err := c.(syscall.Conn).SyscallConn()
-	require.NoError(t, err)
-	require.NoError(t, raw.Control(func(fd uintptr) {
-		cookie, err := unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_COOKIE)
-		require.NoError(t, err)
-		name = fmt.Sprint("@sdpnet-anchor/", cookie)
-	}))
-	return name
+// meetingPlaceOf returns the name at which a dialer waits for its acceptor. It follows
+// from the connection's addresses, which any user can see.
+func meetingPlaceOf(dialed net.Conn) string {
+	h := fnv.New128a()
+	for _, end := range []net.Addr{dialed.LocalAddr(), dialed.RemoteAddr()} {
+		b, _ := host.AddrPort(end).MarshalBinary()
+		h.Write(b)
+	}
+	return fmt.Sprintf("@sdpnet-anchor/%x", h.Sum(nil))
 }
 
-// offerToAll waits at a name as an acceptor would, and counts what it is sent.
+// offerToAll waits at a name as a dialer would, and counts what it is sent.
 func offerToAll(name string) (*squatter, error) {
 	l, err := net.Listen("unix", name)
 	if err != nil {
@@ -77,7 +75,7 @@ func offerToAll(name string) (*squatter, error) {
 	s := new(squatter)
 	go func() {
 		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
-			_, _ = c.Write(append([]byte("sdpa"), make([]byte, 32)...))
+			_, _ = c.Write(append([]byte("sdp3"), make([]byte, 32)...))
 			n, _ := c.Read(make([]byte, 4096))
 			s.loot.Add(int64(n))
 			s.callers.Add(1)
@@ -87,7 +85,7 @@ func offerToAll(name string) (*squatter, error) {
 	return s, nil
 }
 
-// knock calls at a name as a dialer would, and returns how many bytes it is sent.
+// knock calls at a name as an acceptor would, and returns how many bytes it is sent.
 func knock(name string) (int, error) {
 	c, err := net.Dial("unix", name)
 	if err != nil {
@@ -113,33 +111,31 @@ func TestFalseSignBringsAPlainServerNoByte(t *testing.T) {
 	impostor.do("hold-name", signOf(t, l))
 	c := testnet.Dial(t, testnet.Auto, l.Addr().String())
 	require.Equal(t, sdpnet.SHM, sdpnet.TransportOf(c), "the sign is not the right one")
-	impostor.do("offer", meetingPlaceOf(t, c))
 
 	accepted := testnet.Accept(t, l)
 	var in, out testnet.Stream
 	reader := testnet.Go(func() error { return in.Drain(accepted) })
-	testenv.Eventually(t, func() error {
-		require.NoError(t, out.Send(c, 100_000, 10_000))
-		if impostor.do("callers") == "0" || sdpnet.TransportOf(c) != sdpnet.TCP {
-			return errors.New("the dialer has not turned the impostor down")
-		}
-		return nil
+	var loot string
+	testenv.Eventually(t, func() (err error) {
+		require.NoError(t, out.Send(c, 1<<20, 10_000))
+		loot, err = impostor.try("knock", meetingPlaceOf(c))
+		return err
 	})
 	require.NoError(t, c.Close())
 	require.Equal(t, io.EOF, reader.Wait(t))
 	require.Equal(t, out.Offset, in.Offset)
-	require.Equal(t, "0", impostor.do("loot"))
+	require.Equal(t, "0", loot)
 }
 
-func TestImpostorThatWaitsForTheDialer(t *testing.T) {
+func TestImpostorThatWaitsForTheAcceptor(t *testing.T) {
 	impostors(t, func(t *testing.T, impostor remote, trusted bool) {
 		server := start(t)
 		c := testnet.Dial(t, testnet.Auto, server.serve(testnet.Auto, "127.0.0.1:0"))
-		impostor.do("offer", meetingPlaceOf(t, c))
+		impostor.do("offer", meetingPlaceOf(c))
 		testenv.Eventually(t, func() error {
 			require.NoError(t, testnet.RoundTrip(c, 1, 200_000))
 			if impostor.do("callers") == "0" {
-				return errors.New("the dialer has not knocked")
+				return errors.New("the acceptor has not knocked")
 			}
 			return nil
 		})
@@ -150,13 +146,17 @@ func TestImpostorThatWaitsForTheDialer(t *testing.T) {
 	})
 }
 
-func TestImpostorThatKnocksAtTheAcceptor(t *testing.T) {
+func TestImpostorThatKnocksAtTheDialer(t *testing.T) {
 	impostors(t, func(t *testing.T, impostor remote, trusted bool) {
-		server := startAs(t, testenv.Spec{Env: []string{eager}})
-		c := testnet.Dial(t, testnet.Auto, server.serve(testnet.Auto, "127.0.0.1:0"))
+		server := start(t)
+		address := server.do("listen", testnet.Auto, "127.0.0.1:0")
+		defer testenv.SetMoves(testenv.Eager)()
+		c := testnet.Dial(t, testnet.Auto, address)
+		server.do("accept")
 		var sent string
-		testenv.Eventually(t, func() (err error) { sent, err = impostor.try("knock", meetingPlaceOf(t, c)); return err })
+		testenv.Eventually(t, func() (err error) { sent, err = impostor.try("knock", meetingPlaceOf(c)); return err })
 		require.Equal(t, trusted, sent != "0")
+		server.do("echo")
 		require.NoError(t, testnet.EchoUntilMoved(c))
 	})
 }
@@ -164,7 +164,7 @@ func TestImpostorThatKnocksAtTheAcceptor(t *testing.T) {
 func TestSilentImpostorDelaysNoByte(t *testing.T) {
 	server, impostor := start(t), startAs(t, testenv.Spec{UID: stranger})
 	c := testnet.Dial(t, testnet.Auto, server.serve(testnet.Auto, "127.0.0.1:0"))
-	impostor.do("offer", meetingPlaceOf(t, c))
+	impostor.do("offer", meetingPlaceOf(c))
 	impostor.Stop()
 	for range 5 {
 		require.NoError(t, testnet.Do(t, func() error { return testnet.RoundTrip(c, 1, 200_000) }))

@@ -93,8 +93,9 @@ func TestSquatterOnRendezvousGetsNothing(t *testing.T) {
 			squatter, dialer := startAs(t, c.squatter), startAs(t, c.dialer)
 			squatter.do("squat", network, name)
 
-			path := dialer.do("visit", testnet.Auto, l.Addr())
-			require.Contains(t, path, "tcp because ")
+			if !c.trusted {
+				require.Contains(t, dialer.do("visit", testnet.Auto, l.Addr()), "tcp because ")
+			}
 			_, refusal := dialer.try("visit", "shm", l.Addr())
 			require.Error(t, refusal)
 

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -113,7 +114,7 @@ func TestContainerThatRelaysGetsNoStream(t *testing.T) {
 	n := newNode(t, sharedDirectory(t))
 	client, server, thief := n.pod(1, 2).start(stranger, eager), n.pod(1, 3).start(stranger, eager), n.pod(1, 4).start(0)
 	client.do("dial", testnet.Auto, server.do("listen", testnet.Auto, "10.88.1.3:0"))
-	name := client.do("local")
+	name := n.socketFileOf(client)
 	n.awaitName(name)
 	thief.do("displace", "/volume/"+name)
 	server.do("accept")
@@ -138,13 +139,15 @@ func TestContainerThatRelaysGetsNoStream(t *testing.T) {
 	client.do("move-up")
 }
 
-// The thief waits under every address that the plain client can have.
+// The thief claims a greeting for the only address that the plain client can have.
 func TestContainerCannotMakeAServerGreetAPlainClient(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, sharedDirectory(t))
 	here, thief := n.pod(1, 2), n.pod(1, 4).start(0)
 	sysctl(t, here.Network, "ipv4/ip_local_port_range", "40000 40000")
-	thief.do("squat", "unix", "/volume/10.88.1.2:40000")
+	token := strings.Repeat("ab", 16)
+	require.NoError(t, os.Symlink(token, filepath.Join(n.directory, "10.88.1.2:40000")))
+	thief.do("squat", "unix", "/volume/"+token)
 	_, address := n.pod(1, 3).serve(0, testnet.Auto, eager)
 	here.start(stranger).staysOnTCP("tcp", address)
 	require.Equal(t, "0", thief.do("loot"))

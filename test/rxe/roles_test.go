@@ -24,10 +24,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet"
-	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/link/rdma"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 func init() {
@@ -362,25 +364,33 @@ func many(args []string) error {
 	return c.Close()
 }
 
-// squat serves an RDMA port whose TCP port is someone else's.
+// squat serves an RDMA port whose TCP port is someone else's. It accepts every direct
+// dial, and says whether the dialer then confirms it.
 func squat(args []string) error {
 	s := parse(args)
 	cfg := &config.Config{Log: slog.New(slog.DiscardHandler)}
-	if _, err := cm.ListenRDMA(netip.MustParseAddrPort(s.address), false, cfg, squatter{}); err != nil {
+	handle := func(r *rdmacm.Request) {
+		theirs, err := sdp.ParseHello(r.Data)
+		if err != nil {
+			r.Reject(config.RefusedMalformed)
+			return
+		}
+		go func() {
+			l, err := rdma.NewLink(context.Background(), r.Endpoint, cfg)
+			if err != nil {
+				panic(err)
+			}
+			ours, outcome := sdp.NewHello(l, cfg), "nothing"
+			if l.Accept(ours.AppendAck(nil)) == nil && sdp.Open(l, ours, theirs, cfg).AwaitConfirm(time.Now().Add(20*time.Second)) == nil {
+				outcome = "delivered"
+			}
+			testenv.Say("outcome", outcome)
+		}()
+	}
+	if _, err := rdmacm.Listen(netip.MustParseAddrPort(s.address), rdmacm.ListenOptions{Config: cfg, Handle: handle}); err != nil {
 		return err
 	}
 	testenv.Say("listening on", s.address)
 	<-s.prompts
 	return nil
-}
-
-// squatter is a cm.Queue with no TCP socket behind it.
-type squatter struct{}
-
-func (squatter) Admit() error    { return nil }
-func (squatter) Deliver(cm.Conn) { testenv.Say("outcome delivered") }
-func (squatter) Withdraw()       { testenv.Say("outcome nothing") }
-
-func (squatter) Expect(netip.AddrPort, []byte) func() bool {
-	return func() bool { return true }
 }

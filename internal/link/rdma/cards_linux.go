@@ -13,11 +13,12 @@ import (
 // calls are those in which cards differ from what they announce. Tests replace them,
 // to give a Soft-RoCE device a card's habit.
 var calls = struct {
-	createQP  func(*rdmacm.Endpoint, verbs.QPConfig) (verbs.QPInfo, error)
-	post      func(verbs.QP, []verbs.RecvWR, []verbs.SendWR) error
-	resizeCQ  func(verbs.CQ, int) error
-	newWindow func(*physreg.Domain) (*physreg.Window, error)
-}{(*rdmacm.Endpoint).CreateQP, verbs.QP.Post, verbs.CQ.Resize, (*physreg.Domain).NewWindow}
+	createQP     func(*rdmacm.Endpoint, verbs.QPConfig) (verbs.QPInfo, error)
+	createLoneQP func(verbs.PD, verbs.CQ, int) (verbs.QPInfo, error)
+	post         func(verbs.QP, []verbs.RecvWR, []verbs.SendWR) error
+	resizeCQ     func(verbs.CQ, int) error
+	newWindow    func(*physreg.Domain) (*physreg.Window, error)
+}{(*rdmacm.Endpoint).CreateQP, verbs.PD.CreateLoneQP, verbs.QP.Post, verbs.CQ.Resize, (*physreg.Domain).NewWindow}
 
 const vendorMellanox = 0x02c9
 
@@ -46,17 +47,31 @@ func (w *workspace) tried() *trial {
 
 // takesSendInvalidate posts one to a queue pair that has failed, and so sends nothing.
 func (w *workspace) takesSendInvalidate() bool {
+	return w.tryLoneQP(0, func(made verbs.QPInfo) bool {
+		return made.QP.Fail() == nil && calls.post(made.QP, nil, []verbs.SendWR{{Op: verbs.OpSendInvalidate}}) == nil
+	})
+}
+
+// grantsAnyInline reports whether the device grants more inline data than any can send.
+// MANA does, since it ignores that limit and the flag alike.
+func (w *workspace) grantsAnyInline() bool {
+	const absurd = 1 << 20
+	return w.tryLoneQP(absurd, func(made verbs.QPInfo) bool { return made.Inline >= absurd })
+}
+
+// tryLoneQP returns what f says of a new queue pair, or false if there can be none.
+func (w *workspace) tryLoneQP(inline int, f func(verbs.QPInfo) bool) bool {
 	cq, err := w.dev.Context.CreateCQ(2, 0, 0)
 	if err != nil {
 		return false
 	}
 	defer func() { _ = cq.Destroy() }()
-	qp, err := w.domain.PD().CreateLoneQP(cq)
+	made, err := calls.createLoneQP(w.domain.PD(), cq, inline)
 	if err != nil {
 		return false
 	}
-	defer func() { _ = qp.Destroy() }()
-	return qp.Fail() == nil && calls.post(qp, nil, []verbs.SendWR{{Op: verbs.OpSendInvalidate}}) == nil
+	defer func() { _ = made.QP.Destroy() }()
+	return f(made)
 }
 
 // No query says how much memory a card pins for a queue. These are mlx5's sizes.

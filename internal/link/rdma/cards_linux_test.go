@@ -27,6 +27,14 @@ func TestRDMAUsesTheInlineSizeThatWasGranted(t *testing.T) {
 	}
 }
 
+func TestRDMASendsNothingInlineOnACardThatIgnoresTheFlag(t *testing.T) {
+	begin(t, rdma.IgnoreInline)
+	c := echoing(t)
+	for _, n := range []int{1, 200} {
+		roundTrip(t, c, n)
+	}
+}
+
 func TestRDMAAnnouncesOnlyWhatItHasTried(t *testing.T) {
 	for name, c := range map[string]struct {
 		habit   func(*testing.T)

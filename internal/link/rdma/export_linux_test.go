@@ -68,6 +68,21 @@ func GrantInline(t *testing.T, n int) {
 	refuseSends(t, func(wr verbs.SendWR) bool { return wr.Flags&verbs.Inline != 0 && int(wr.Len) > n })
 }
 
+// IgnoreInline makes the device grant any inline size and ignore the flag, as MANA does.
+func IgnoreInline(t *testing.T) {
+	replace(t, &calls.createLoneQP, func(pd verbs.PD, cq verbs.CQ, inline int) (verbs.QPInfo, error) {
+		info, err := pd.CreateLoneQP(cq, 0)
+		info.Inline = inline
+		return info, err
+	})
+	replace(t, &calls.post, func(qp verbs.QP, recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+		for i := range sends {
+			sends[i].Flags &^= verbs.Inline
+		}
+		return qp.Post(recvs, sends)
+	})
+}
+
 // RefuseSendInvalidate is the habit of bnxt_re's provider before rdma-core 47.
 func RefuseSendInvalidate(t *testing.T) {
 	refuseSends(t, func(wr verbs.SendWR) bool { return wr.Op == verbs.OpSendInvalidate })

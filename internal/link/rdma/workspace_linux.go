@@ -42,7 +42,9 @@ func newWorkspace(h home) (*workspace, error) {
 		return nil, rdmacm.Explain("making a protection domain", err)
 	}
 	w := &workspace{home: h, domain: domain, pool: bufpool.New(domain), outages: map[uint8]*outage{}}
-	w.inlineLimit.Store(maxInline)
+	if !w.grantsAnyInline() {
+		w.inlineLimit.Store(maxInline)
+	}
 	_, fd := d.Context.FDs()
 	if w.async, err = rdmacm.Watch(fd, w.serveEvents); err != nil {
 		_ = domain.Close()

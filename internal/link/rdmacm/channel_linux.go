@@ -103,6 +103,7 @@ func (c *channel) nextEvent() (event verbs.Event, e, child *Endpoint, err error)
 	c.ids++
 	child = c.adopt(event.ID, new(config.Config))
 	child.route, child.requested = event.ID.Route(), true
+	child.theirQP = event.QPNum
 	child.readsServed, child.readsSent = event.ReadsServed, event.ReadsSent
 	if e = c.endpoints[event.Listener]; e != nil {
 		child.cfg = e.cfg

@@ -3,6 +3,7 @@ package rdmacm
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"math"
 	"syscall"
 	"time"
@@ -56,7 +57,16 @@ func (e *Endpoint) Reads() int { return int(e.readsSent) }
 
 // CreateQP gives the endpoint its queue pair. The error is a bare errno.
 func (e *Endpoint) CreateQP(cfg verbs.QPConfig) (verbs.QPInfo, error) {
-	return e.id.CreateQP(cfg)
+	info, err := e.id.CreateQP(cfg)
+	e.ourQP = info.Num
+	return info, err
+}
+
+// Ends names the two queue pairs of a connection, each by its GID and number. Unlike the
+// addresses, which a peer can misstate, these are where the adapters send their packets.
+func (e *Endpoint) Ends() (ours, theirs []byte) {
+	ourGID, theirGID := e.id.PathGIDs()
+	return binary.BigEndian.AppendUint32(ourGID[:], e.ourQP), binary.BigEndian.AppendUint32(theirGID[:], e.theirQP)
 }
 
 // DetachQP makes the endpoint forget its queue pair, which can then be destroyed.
@@ -104,6 +114,7 @@ func (e *Endpoint) Connect(ctx context.Context, data []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	e.theirQP = event.QPNum
 	if !e.device.Load().Attr.IWARP {
 		e.readsSent = min(e.readsSent, event.ReadsSent)
 	}

@@ -32,6 +32,8 @@ type Endpoint struct {
 	// The RDMA reads that may be outstanding in each direction.
 	readsServed, readsSent uint8
 
+	ourQP, theirQP uint32 // their numbers, once known
+
 	lossTimeout time.Duration
 	mtu         int // of the path, once CheckMTU has run
 

@@ -3,7 +3,6 @@ package rdmacm
 import (
 	"bytes"
 	"context"
-	"math/rand/v2"
 	"net/netip"
 
 	"github.com/sdpnet/sdpnet/internal/config"
@@ -29,7 +28,7 @@ func (r *Request) RejectWith(data []byte) {
 	r.Close()
 }
 
-// Ask sends a request of at most 56 bytes that has no queue pair behind it, and
+// Ask sends a request of at most 56 bytes whose queue pair is never connected, and
 // returns the answer with which the listener rejects it, padded with zeros. A
 // reject with no answer is an error, as in a dial. It never uses iWARP.
 func Ask(ctx context.Context, local, remote netip.AddrPort, data []byte) ([]byte, error) {
@@ -41,10 +40,15 @@ func Ask(ctx context.Context, local, remote netip.AddrPort, data []byte) ([]byte
 	if err := e.resolve(ctx, remote, 0); err != nil {
 		return nil, err
 	}
-	// The peer takes a second request with one number for a stale connection. So the
-	// number is random, and from the top of the range, far from those of real pairs.
+	// The peer takes a request that repeats a live queue pair's number for a sign that
+	// the pair is stale, and disconnects it. So the number is that of a pair of ours.
+	number, release, err := e.device.Load().reserveQPNumber()
+	if err != nil {
+		return nil, Explain("ibv_create_qp", err)
+	}
+	defer release()
 	param := e.param(data)
-	param.QPNum = 0xf00000 + rand.Uint32N(0xfffff)
+	param.QPNum = number
 	if err := e.id.Connect(param); err != nil {
 		return nil, Explain("rdma_connect", err)
 	}
@@ -55,4 +59,28 @@ func Ask(ctx context.Context, local, remote netip.AddrPort, data []byte) ([]byte
 		return e.ending.Data, nil
 	}
 	return nil, err
+}
+
+// reserveQPNumber makes a queue pair that only holds its number, until release.
+func (d *Device) reserveQPNumber() (number uint32, release func(), err error) {
+	pd, err := d.Context.AllocPD()
+	if err != nil {
+		return 0, nil, err
+	}
+	cq, err := d.Context.CreateCQ(2, 0, 0)
+	if err != nil {
+		_ = pd.Dealloc()
+		return 0, nil, err
+	}
+	// These fail only if the device has gone, and its objects with it.
+	releaseOthers := func() { _, _ = cq.Destroy(), pd.Dealloc() }
+	qp, err := pd.CreateLoneQP(cq, 0)
+	if err != nil {
+		releaseOthers()
+		return 0, nil, err
+	}
+	return qp.Num, func() {
+		_ = qp.QP.Destroy()
+		releaseOthers()
+	}, nil
 }

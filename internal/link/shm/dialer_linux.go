@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link/poller"
 )
 
@@ -27,17 +28,19 @@ type Dialer struct {
 	// Under trunk.mu.
 	pool       slotPool
 	emptyTimer *time.Timer
+	linger     time.Duration
 }
 
-// emptyLinger is how long a dialer keeps a trunk that has no connections. It is
-// short, so that a program that has closed everything soon has no goroutine of ours.
+// emptyLinger is how long a dialer keeps a trunk that has no connections, unless it is
+// told otherwise. It is short, so that a program that has closed everything soon has no
+// goroutine of ours.
 const emptyLinger = 100 * time.Millisecond
 
-// Connect makes a trunk of fd, a non-blocking socket connected to a listener,
-// and owns fd from then on. It waits for at most patience, if that is not zero.
+// Connect makes a trunk of c, which is connected to a listener, and owns c from
+// then on. It waits for at most patience, if that is not zero.
 // sharedPort reports that other sockets may listen on the same port.
-func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *Dialer, sharedPort bool, err error) {
-	sock := newSocket(fd)
+func Connect(ctx context.Context, c *host.UnixConn, r Route, patience time.Duration) (t *Dialer, sharedPort bool, err error) {
+	sock := newSocket(c)
 	defer func() {
 		if err != nil {
 			sock.file.Close()
@@ -48,7 +51,7 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *D
 	}()
 	// A listener that refuses may close without reading, so read even if this fails.
 	lanes := uint8(poller.Count())
-	sendErr := send(fd, appendGreeting(nil, r, lanes), -1)
+	sendErr := send(sock.fd, appendGreeting(nil, r, lanes), -1)
 	var welcome [welcomeLen]byte
 	bellFD, err := sock.receiveWithin(ctx, welcome[:], patience)
 	if err != nil {
@@ -60,19 +63,19 @@ func Connect(ctx context.Context, fd int, r Route, patience time.Duration) (t *D
 	}
 	var seg *segment
 	if err == nil {
-		seg, err = offerSegment(fd, func(first *segment) { first.header.sides[listener].announcement.Store(1) })
+		seg, err = offerSegment(sock.fd, func(first *segment) { first.header.sides[listener].announcement.Store(1) })
 		if errors.Is(err, unix.EPIPE) {
 			err = ErrRetired
 		}
 	}
 	if err != nil {
 		if bellFD >= 0 {
-			unix.Close(bellFD)
+			host.Discard(bellFD)
 		}
 		return nil, false, err
 	}
-	t = new(Dialer)
-	t.init(t, dialer, agreed, sock, newSocket(bellFD), seg)
+	t = &Dialer{linger: emptyLinger}
+	t.init(t, dialer, agreed, sock, newSocket(host.NewUnixConn(bellFD)), seg)
 	t.mu.Lock()
 	t.pool.add((*t.blocks.Load())[0])
 	t.tidy()
@@ -96,7 +99,7 @@ func (s *socket) receiveWithin(ctx context.Context, p []byte, patience time.Dura
 	fd, err := s.receiveFull(p)
 	if !stop() {
 		if fd >= 0 {
-			unix.Close(fd)
+			host.Discard(fd)
 		}
 		return -1, ctx.Err()
 	}
@@ -153,6 +156,13 @@ func (t *Dialer) Open() (*Link, error) {
 	return l, nil
 }
 
+// SetLinger says how long the trunk outlasts its last connection.
+func (t *Dialer) SetLinger(d time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.linger = d
+}
+
 // Retire makes the trunk take no more dials, and end with its last connection.
 func (t *Dialer) Retire() {
 	t.mu.Lock()
@@ -175,16 +185,16 @@ func (t *Dialer) checkAnnouncement() bool {
 
 func (*Dialer) takeDescriptor(fd int) error {
 	if fd >= 0 {
-		unix.Close(fd)
+		host.Discard(fd)
 	}
 	return fmt.Errorf("the listener sent a descriptor: %w", unix.EPROTO)
 }
 
 func (t *Dialer) emptied() {
 	if t.emptyTimer == nil {
-		t.emptyTimer = time.AfterFunc(emptyLinger, t.retireIfEmpty)
+		t.emptyTimer = time.AfterFunc(t.linger, t.retireIfEmpty)
 	} else {
-		t.emptyTimer.Reset(emptyLinger)
+		t.emptyTimer.Reset(t.linger)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -64,7 +65,7 @@ type welcomed struct {
 func welcome(ctx context.Context, fd int, user uint32, a acceptAll) <-chan welcomed {
 	done := make(chan welcomed, 1)
 	go func() {
-		t, err := Welcome(ctx, fd, user, false, a.admit)
+		t, err := Welcome(ctx, host.NewUnixConn(fd), user, false, a.admit)
 		done <- welcomed{t, err}
 	}()
 	return done
@@ -83,7 +84,7 @@ func newRig(t testing.TB, user uint32) *rig {
 	a, b := socketPair(t)
 	done := welcome(t.Context(), b, user, r.acceptAll)
 	var err error
-	r.dialer, _, err = Connect(t.Context(), a, Route{}, 0)
+	r.dialer, _, err = Connect(t.Context(), host.NewUnixConn(a), Route{}, 0)
 	require.NoError(t, err)
 	r.dialer.hold() // or a slow test would outlast emptyLinger
 	r.letGo = sync.OnceFunc(r.dialer.dropHold)

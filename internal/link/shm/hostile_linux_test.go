@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
@@ -105,7 +106,7 @@ func TestSegmentCannotBeResized(t *testing.T) {
 func TestSilentPeerIsNotWaitedFor(t *testing.T) {
 	a, b := socketPair(t)
 	defer unix.Close(b)
-	_, _, err := Connect(t.Context(), a, Route{}, time.Millisecond)
+	_, _, err := Connect(t.Context(), host.NewUnixConn(a), Route{}, time.Millisecond)
 	require.ErrorIs(t, err, unix.ETIMEDOUT)
 
 	a, b = socketPair(t)
@@ -132,7 +133,7 @@ func TestBadListenerIsRefused(t *testing.T) {
 		a, b := socketPair(t)
 		require.NoError(t, send(b, []byte(tc.welcome), tc.bell))
 		require.NoError(t, unix.Shutdown(b, unix.SHUT_WR))
-		_, _, err := Connect(t.Context(), a, Route{}, 0)
+		_, _, err := Connect(t.Context(), host.NewUnixConn(a), Route{}, 0)
 		require.ErrorIs(t, err, tc.want, name)
 		unix.Close(b)
 	}
@@ -161,7 +162,7 @@ func TestUserQuotaRefusesAndRecovers(t *testing.T) {
 
 	a, b := socketPair(t)
 	done := welcome(t.Context(), b, user, acceptAll{})
-	_, _, err = Connect(t.Context(), a, Route{}, 0)
+	_, _, err = Connect(t.Context(), host.NewUnixConn(a), Route{}, 0)
 	require.ErrorIs(t, err, config.RefusedLimit)
 	<-done
 	checkWorks(t, newRig(t, user+1))

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link/poller"
 )
 
@@ -30,14 +31,14 @@ type Listener struct {
 	user     uint32 // the dialer's
 }
 
-// Welcome makes a trunk of fd, a non-blocking socket accepted from a dialer who
-// is user, and owns fd from then on. admit judges the addresses that the dialer
+// Welcome makes a trunk of c, which is connected to a dialer who is user, and
+// owns c from then on. admit judges the addresses that the dialer
 // claims. sharedPort says that other sockets may listen on the same port.
-func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit func(Route) (Acceptor, config.Refusal)) (t *Listener, err error) {
-	sock := newSocket(fd)
+func Welcome(ctx context.Context, c *host.UnixConn, user uint32, sharedPort bool, admit func(Route) (Acceptor, config.Refusal)) (t *Listener, err error) {
+	sock := newSocket(c)
+	fd := sock.fd
 	refuse := func(r config.Refusal) (*Listener, error) {
-		_ = send(fd, appendRefusal(nil, r), -1) // a courtesy
-		sock.file.Close()
+		Refuse(c, r)
 		return nil, r
 	}
 	if !quota.take(user) {
@@ -56,7 +57,7 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 		return nil, err
 	}
 	if stray >= 0 {
-		unix.Close(stray)
+		host.Discard(stray)
 		return refuse(config.RefusedMalformed)
 	}
 	route, agreed, refusal := parseGreeting(&greeting, uint8(poller.Count()))
@@ -77,6 +78,7 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 	if err != nil {
 		return refuse(errNoMemory)
 	}
+	direct := newSocket(host.NewUnixConn(bells[0]))
 	err = send(fd, appendWelcome(nil, agreed, sharedPort), bells[1])
 	unix.Close(bells[1])
 	var seg *segment
@@ -84,13 +86,19 @@ func Welcome(ctx context.Context, fd int, user uint32, sharedPort bool, admit fu
 		seg, err = receiveFirstSegment(ctx, sock)
 	}
 	if err != nil {
-		unix.Close(bells[0])
+		direct.file.Close()
 		return nil, err
 	}
 	t = &Listener{acceptor: acceptor, user: user}
-	t.init(t, listener, agreed, sock, newSocket(bells[0]), seg)
+	t.init(t, listener, agreed, sock, direct, seg)
 	go t.run()
 	return t, nil
+}
+
+// Refuse turns a dialer away, and closes c.
+func Refuse(c *host.UnixConn, why config.Refusal) {
+	_ = c.Raw().Control(func(fd uintptr) { _ = send(int(fd), appendRefusal(nil, why), -1) }) // a courtesy
+	c.Close()
 }
 
 func receiveFirstSegment(ctx context.Context, sock *socket) (*segment, error) {
@@ -102,10 +110,11 @@ func receiveFirstSegment(ctx context.Context, sock *socket) (*segment, error) {
 	if fd < 0 {
 		return nil, fmt.Errorf("the dialer sent no segment: %w", unix.EPROTO)
 	}
-	defer unix.Close(fd)
 	if err := checkSegment(fd); err != nil {
+		host.Discard(fd)
 		return nil, err
 	}
+	defer unix.Close(fd)
 	return mapSegment(fd)
 }
 
@@ -131,10 +140,11 @@ func (t *Listener) takeDescriptor(fd int) error {
 		t.refuseDials(errNoMemory)
 		return nil
 	}
-	defer unix.Close(fd)
 	if err := checkSegment(fd); err != nil {
+		host.Discard(fd)
 		return err
 	}
+	defer unix.Close(fd)
 	switch {
 	case t.retired.Load():
 	case len(*t.blocks.Load()) == maxSegments || !quota.take(t.user):

@@ -39,7 +39,7 @@ func TestMappingsAreLimited(t *testing.T) {
 
 	a, b := socketPair(t)
 	done := welcome(t.Context(), b, 0, acceptAll{})
-	_, _, err = Connect(t.Context(), a, Route{}, 0)
+	_, _, err = Connect(t.Context(), host.NewUnixConn(a), Route{}, 0)
 	require.ErrorIs(t, err, config.RefusedMemory)
 	<-done
 	checkWorks(t, r)

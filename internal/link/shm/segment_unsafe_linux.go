@@ -11,6 +11,7 @@ import (
 
 const (
 	wholeSegment = int(unsafe.Sizeof(segment{}))
+	memfdFlags   = unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
 	sizeSeals    = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 )
 
@@ -18,7 +19,10 @@ var errNearLimit = fmt.Errorf("too near a limit on this process's memory: %w", u
 
 // newSegment makes and maps a segment. The caller closes the descriptor.
 func newSegment() (*segment, int, error) {
-	fd, err := unix.MemfdCreate("sdpnet", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err := checkMemfd(); err != nil {
+		return nil, -1, err
+	}
+	fd, err := unix.MemfdCreate("sdpnet", memfdFlags)
 	if err != nil {
 		return nil, -1, os.NewSyscallError("memfd_create", err)
 	}
@@ -60,16 +64,15 @@ func mapSegment(fd int) (*segment, error) {
 	if !admitSegment() {
 		return nil, errNearLimit
 	}
-	p, err := unix.MmapPtr(fd, 0, nil, uintptr(wholeSegment), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	b, err := mapUnlocked(fd)
 	if err != nil {
 		releaseSegment()
-		return nil, os.NewSyscallError("mmap", err)
+		return nil, err
 	}
 	// The mapping is sparse. Huge pages or a core dump would fill it.
-	b := unsafe.Slice((*byte)(p), wholeSegment)
 	_ = unix.Madvise(b, unix.MADV_NOHUGEPAGE)
 	_ = unix.Madvise(b, unix.MADV_DONTDUMP)
-	return (*segment)(p), nil
+	return (*segment)(unsafe.Pointer(unsafe.SliceData(b))), nil
 }
 
 func (s *segment) unmap() {

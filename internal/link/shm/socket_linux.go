@@ -2,6 +2,7 @@ package shm
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"sync/atomic"
@@ -9,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // What the bytes on a trunk's socket mean, after the handshake.
@@ -28,7 +31,7 @@ const ringCharge = 4 << 10
 // socket is a non-blocking descriptor in the runtime's poller.
 type socket struct {
 	fd   int // valid until file is closed
-	file *os.File
+	file *host.UnixConn
 	raw  syscall.RawConn
 
 	// ringsPerDrain is how many rings may lie unread. The peer's send buffer, which
@@ -38,9 +41,9 @@ type socket struct {
 	retrying atomic.Bool // a goroutine will ring
 }
 
-func newSocket(fd int) *socket {
-	file := os.NewFile(uintptr(fd), "sdpnet")
-	raw, _ := file.SyscallConn()                                         // fails only for a nil file
+func newSocket(file *host.UnixConn) *socket {
+	raw, fd := file.Raw(), -1
+	_ = raw.Control(func(n uintptr) { fd = int(n) })
 	buffer, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) // if unknown, every ring is read
 	return &socket{fd: fd, file: file, raw: raw, ringsPerDrain: uint32(min(max(buffer/ringCharge, 1), maxRingsPerDrain))}
 }
@@ -72,46 +75,21 @@ func (s *socket) retryRing() {
 	}
 }
 
-var errNoDescriptor = os.NewSyscallError("receiving a descriptor", unix.EMFILE)
-
-// receive reads what is waiting on a socket, with at most one descriptor (or -1).
-func receive(sock int, p []byte) (n, fd int, err error) {
-	oob := make([]byte, unix.CmsgSpace(4))
-	n, oobn, flags, _, err := unix.Recvmsg(sock, p, oob, unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
-	if err != nil {
-		return 0, -1, err
-	}
-	fd = -1
-	msgs, _ := unix.ParseSocketControlMessage(oob[:oobn])
-	for i := range msgs {
-		fds, _ := unix.ParseUnixRights(&msgs[i])
-		for _, extra := range fds {
-			if fd < 0 {
-				fd = extra
-			} else {
-				unix.Close(extra)
-			}
-		}
-	}
-	if fd < 0 && flags&unix.MSG_CTRUNC != 0 {
-		return n, -1, errNoDescriptor
-	}
-	return n, fd, nil
-}
-
-// receiveFull fills p, waiting until the socket's deadline.
+// receiveFull fills p, waiting until the socket's deadline. The descriptor that came
+// with it, if any, is as host.Receive's.
 func (s *socket) receiveFull(p []byte) (fd int, err error) {
 	fd = -1
 	waitErr := s.raw.Read(func(uintptr) bool {
 		for len(p) > 0 {
 			var n, got int
-			if n, got, err = receive(s.fd, p); errors.Is(err, unix.EAGAIN) {
+			if n, got, err = host.Receive(s.fd, p); errors.Is(err, unix.EAGAIN) {
 				return false
 			}
 			if fd < 0 {
 				fd = got
 			} else if got >= 0 {
-				unix.Close(got)
+				host.Discard(got)
+				err = fmt.Errorf("the peer sent a second descriptor: %w", unix.EPROTO)
 			}
 			if err == nil && n == 0 {
 				err = io.ErrUnexpectedEOF
@@ -127,7 +105,7 @@ func (s *socket) receiveFull(p []byte) (fd int, err error) {
 		err = waitErr
 	}
 	if err != nil && fd >= 0 {
-		unix.Close(fd)
+		host.Discard(fd)
 		fd = -1
 	}
 	return fd, err

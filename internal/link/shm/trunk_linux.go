@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // handshakeLimit bounds each end's wait for the other in a handshake, when
@@ -69,7 +71,7 @@ type trunk struct {
 	holds   int  // links, and goroutines that use the mappings without one
 	running bool // its goroutine has not returned
 	freed   bool
-	onEnd   func()
+	onEnd   []func()
 	janitor janitor
 
 	dormancy dormancy
@@ -185,8 +187,8 @@ func (t *trunk) run() {
 	onEnd := t.onEnd
 	t.tidy()
 	t.mu.Unlock()
-	if onEnd != nil {
-		onEnd()
+	for _, f := range onEnd {
+		f()
 	}
 }
 
@@ -236,11 +238,11 @@ func (t *trunk) readSocket() error {
 	var tokens [8 * maxRingsPerDrain]byte
 	// This is more than an honest peer sends. What is left waits for its next ring.
 	for range 2 * maxSegments {
-		n, fd, err := receive(t.sock.fd, tokens[:])
+		n, fd, err := host.Receive(t.sock.fd, tokens[:])
 		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return nil
-		case errors.Is(err, errNoDescriptor), err == nil && fd >= 0:
+		case errors.Is(err, host.ErrNoRoom), err == nil && fd >= 0:
 			if err := t.role.takeDescriptor(fd); err != nil {
 				return err
 			}
@@ -267,7 +269,7 @@ func (t *trunk) notifyAll() {
 func (t *trunk) OnEnd(f func()) {
 	t.mu.Lock()
 	running := t.running
-	t.onEnd = f
+	t.onEnd = append(t.onEnd, f)
 	t.mu.Unlock()
 	if !running {
 		go f()
@@ -309,9 +311,7 @@ func (t *trunk) tidy() {
 	}
 }
 
-// free can block for as long as the peer likes: closing a socket closes the
-// descriptors that lie unread in it too, and one may linger. So it runs by itself,
-// and holds the trunk's last share of the quota.
+// free runs by itself, as unmapping takes time.
 func (t *trunk) free() {
 	blocks := *t.blocks.Load()
 	for _, b := range blocks {
@@ -320,8 +320,7 @@ func (t *trunk) free() {
 			ringBytes.Add(-int64(b.slots[i].takeLeftover().bytes())) // the peer may still read the pages
 		}
 	}
-	t.role.released(len(blocks) - 1)
 	t.sock.file.Close()
 	t.bell.file.Close()
-	t.role.released(1)
+	t.role.released(len(blocks))
 }

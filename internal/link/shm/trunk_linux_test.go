@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -117,7 +118,7 @@ func TestBusyTrunkTakesNewSegments(t *testing.T) {
 func TestFailedRingIsRepeated(t *testing.T) {
 	a, b := socketPair(t)
 	defer unix.Close(b)
-	s := newSocket(a)
+	s := newSocket(host.NewUnixConn(a))
 	defer s.file.Close()
 	unread := 0
 	for ; sendRing(a) == 0; unread++ {
@@ -135,7 +136,7 @@ func TestSmallSocketIsReadBeforeItFills(t *testing.T) {
 	a, b := socketPair(t)
 	defer unix.Close(b)
 	require.NoError(t, unix.SetsockoptInt(a, unix.SOL_SOCKET, unix.SO_SNDBUF, 1))
-	s := newSocket(a)
+	s := newSocket(host.NewUnixConn(a))
 	defer s.file.Close()
 	for range s.ringsPerDrain + 1 {
 		require.Zero(t, sendRing(a))

@@ -1,4 +1,4 @@
-package accept
+package cm
 
 import (
 	"net"
@@ -10,21 +10,22 @@ import (
 
 // The socket's connections that belong to the handshakes of direct ones.
 
-// proof is a TCP connection that an RDMA handshake is waiting for.
-type proof struct {
+// portProof is a TCP connection that an RDMA handshake is waiting for.
+type portProof struct {
 	reply []byte
 	came  bool
 }
 
-// Expect implements cm.Queue.
-func (q *Queue) Expect(from netip.AddrPort, reply []byte) (cancel func() (came bool)) {
+// expect has the TCP connection that comes from the given address answered with reply and
+// closed, instead of accepted, until cancel is called, which reports whether it came.
+func (q *Queue) expect(from netip.AddrPort, reply []byte) (cancel func() (came bool)) {
 	from = plainAddr(from)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.proofs == nil {
-		q.proofs = map[netip.AddrPort]*proof{}
+		q.proofs = map[netip.AddrPort]*portProof{}
 	}
-	p := &proof{reply: reply}
+	p := &portProof{reply: reply}
 	q.proofs[from] = p
 	q.runAheadIfNeeded()
 	return func() bool {
@@ -40,32 +41,26 @@ func (q *Queue) Expect(from netip.AddrPort, reply []byte) (cancel func() (came b
 	}
 }
 
-// Visited says that the connection from that address was made only to pass the
+// noteVisit says that the connection from that address was made only to pass the
 // firewall. If its dialer has closed it before Accept, its mark can no longer say so.
-func (q *Queue) Visited(from netip.AddrPort) {
+func (q *Queue) noteVisit(from netip.AddrPort) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.visits == nil || len(q.visits) >= 2*DefaultBacklog {
-		q.visits = map[netip.AddrPort]struct{}{} // other processes have accepted them
-	}
-	q.visits[plainAddr(from)] = struct{}{}
-}
-
-func plainAddr(a netip.AddrPort) netip.AddrPort {
-	return netip.AddrPortFrom(a.Addr().Unmap().WithZone(""), a.Port())
+	q.visited = true
+	q.visits.put(plainAddr(from), true, time.Hour) // unless another process accepts it
 }
 
 // intercept deals with a connection that is not for Accept.
 func (q *Queue) intercept(c net.Conn) bool {
 	tcp, ok := c.(*net.TCPConn)
-	if !ok || !q.DirectOnly && len(q.proofs)+len(q.visits) == 0 {
+	if !ok || !q.DirectOnly && len(q.proofs) == 0 && !q.visited {
 		return false
 	}
 	from := plainAddr(host.AddrPort(c.RemoteAddr()))
 	p := q.proofs[from]
-	_, visited := q.visits[from]
+	visited := q.visits.get(from)
 	delete(q.proofs, from)
-	delete(q.visits, from)
+	q.visits.forget(from)
 	switch {
 	case p != nil:
 		p.came = true
@@ -90,7 +85,7 @@ func endedEmpty(c *net.TCPConn) bool {
 
 // needsAhead reports whether a handshake must not wait for Accept.
 func (q *Queue) needsAhead() bool {
-	return !q.closed && q.socket != nil && q.plain < DefaultBacklog && (q.DirectOnly || q.Claim != nil || len(q.proofs) > 0)
+	return !q.closed && q.socket != nil && q.plain < DefaultBacklog && (q.DirectOnly || q.claim != nil || len(q.proofs) > 0)
 }
 
 func (q *Queue) runAheadIfNeeded() {

@@ -1,14 +1,12 @@
-package anchor
+package cm
 
 import (
 	"context"
 	"errors"
-	"io"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +16,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/link/rdma"
 	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
-	"github.com/sdpnet/sdpnet/internal/stream"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -38,17 +35,21 @@ const (
 )
 
 // rdmaEnds is an anchor between two hosts that have RDMA.
-type rdmaEnds struct {
-	local, remote netip.AddrPort
-	socket        syscall.RawConn
-	cfg           *config.Config
+type rdmaEnds struct{ anchor }
+
+// newRDMADialer is for a connection to the listener that answered at dialed.
+func newRDMADialer(a anchor, dialed netip.AddrPort) *pairing {
+	p := &pairing{anchor: a, transport: config.RDMA, dialed: true, way: &rdmaDialer{rdmaEnds{a}}}
+	g := p.expectGreeting(nil, func() { questions.answered.forget(dialed) }) // the next dial must ask again
+	g.withdraw = func() error { return withdrawRDMA(a) }
+	return p
 }
 
-func newRDMAEnds(a stream.Anchor, cfg *config.Config) rdmaEnds {
-	return rdmaEnds{host.AddrPort(a.LocalAddr()), host.AddrPort(a.RemoteAddr()), socketOf(a), cfg}
+func newRDMAAcceptor(a anchor, k *askers) *pairing {
+	p := &pairing{anchor: a, transport: config.RDMA, way: &rdmaAcceptor{rdmaEnds: rdmaEnds{a}}}
+	p.offerGreeting(nil, func() error { return k.takeClaim(a.remote) })
+	return p
 }
-
-func (rdmaEnds) Transport() config.Transport { return config.RDMA }
 
 // settings are those of the next link.
 func (e rdmaEnds) settings() *config.Config {
@@ -73,11 +74,13 @@ func (e rdmaEnds) ownAddrs() []netip.Addr {
 	return addrs[:min(len(addrs), maxAddrs)]
 }
 
-// bindingOf names a link by its two RDMA ends.
-func bindingOf(dialer, acceptor netip.AddrPort) []byte {
-	b, _ := netip.AddrPortFrom(plain(dialer.Addr()), dialer.Port()).AppendBinary(nil)
-	b, _ = netip.AddrPortFrom(plain(acceptor.Addr()), acceptor.Port()).AppendBinary(b)
-	return b
+// bindingOf names a connected endpoint's link by its two queue pairs, the dialer's first.
+func bindingOf(e *rdmacm.Endpoint, dialed bool) []byte {
+	ours, theirs := e.Ends()
+	if dialed {
+		return slices.Concat(ours, theirs)
+	}
+	return slices.Concat(theirs, ours)
 }
 
 // spareEnd is an RDMA address from which to connect. Its port is above TCP's usual
@@ -134,10 +137,12 @@ func (a *rdmaAcceptor) paths() []path {
 	return paths
 }
 
-func (a *rdmaAcceptor) hear(hint [32]byte) {
+// hear learns the dialer's other adapters, if it has been proven.
+func (a *rdmaAcceptor) hear(unproven error, hints [][32]byte) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for b := range slices.Chunk(hint[:], 16) {
+	for i := 0; i < 2*len(hints) && unproven == nil; i++ {
+		b := hints[i/2][i%2*16:]
 		addr := netip.AddrFrom16([16]byte(b)).Unmap()
 		if addr.IsGlobalUnicast() && addr.Is4() == a.remote.Addr().Is4() && !slices.Contains(a.theirs, addr) && len(a.theirs) < maxAddrs {
 			a.theirs = append(a.theirs, addr)
@@ -145,7 +150,7 @@ func (a *rdmaAcceptor) hear(hint [32]byte) {
 	}
 }
 
-func (a *rdmaAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
+func (a *rdmaAcceptor) meet(ctx context.Context, _ bool) (m meeting, err error) {
 	if err := rdmacm.Check(); err != nil {
 		return m, err
 	}
@@ -162,7 +167,7 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
 		}
 		switch {
 		case refused:
-			return m, ErrNotYet
+			return m, errNotYet
 		case err == nil || ctx.Err() != nil:
 			return m, err
 		case first == nil:
@@ -172,7 +177,7 @@ func (a *rdmaAcceptor) Meet(ctx context.Context) (m Meeting, err error) {
 	return m, first
 }
 
-func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m Meeting, err error) {
+func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m meeting, err error) {
 	cfg := a.settings()
 	wait := func(step func(context.Context) error) error {
 		waiting, cancel := context.WithTimeout(ctx, max(answerWait, min(cfg.HandshakeTimeout, 2*answerWait)))
@@ -196,19 +201,20 @@ func (a *rdmaAcceptor) knock(ctx context.Context, p path) (m Meeting, err error)
 		e.Close()
 		return m, err
 	}
-	m = Meeting{Link: l, Ours: sdp.NewHello(l, cfg), Adapter: adapterOf(e), Binding: bindingOf(to, e.Local()), Hear: a.hear}
-	m.Ours.Port, m.Ours.Nonce, m.Ours.IPv6 = a.local.Port(), plain(a.local.Addr()).As16(), p.to.Is6()
+	m = meeting{link: l, ours: sdp.NewHello(l, cfg), adapter: adapterOf(e), judged: a.hear}
+	m.ours.Port, m.ours.Nonce, m.ours.IPv6 = a.local.Port(), plain(a.local.Addr()).As16(), p.to.Is6()
 	err = wait(func(ctx context.Context) error {
-		ack, err := l.Connect(ctx, m.Ours.AppendRequest(nil))
+		ack, err := l.Connect(ctx, m.ours.AppendRequest(nil))
 		if err == nil {
-			m.Theirs, err = sdp.ParseHelloAck(ack)
+			m.theirs, err = sdp.ParseHelloAck(ack)
 		}
 		return err
 	})
 	if err != nil {
 		l.Close(link.Abandon)
-		return Meeting{}, err
+		return meeting{}, err
 	}
+	m.binding = bindingOf(e, false)
 	return m, nil
 }
 
@@ -222,10 +228,7 @@ func adapterOf(e *rdmacm.Endpoint) string {
 // rdmaDialer is the dialer's way to RDMA.
 type rdmaDialer struct{ rdmaEnds }
 
-// PeerIsPlain is called by the stream. The next dial must ask again.
-func (d *rdmaDialer) PeerIsPlain() { listeners.forget(d.remote) }
-
-func (d *rdmaDialer) Meet(ctx context.Context) (m Meeting, err error) {
+func (d *rdmaDialer) meet(ctx context.Context, _ bool) (m meeting, err error) {
 	cfg := d.settings()
 	r, theirs, err := d.awaitKnock(ctx, cfg)
 	if err != nil {
@@ -234,24 +237,24 @@ func (d *rdmaDialer) Meet(ctx context.Context) (m Meeting, err error) {
 	l, err := rdma.NewLink(ctx, r.Endpoint, cfg)
 	if err != nil {
 		if r.Reject(config.RefusedMemory); errors.Is(err, rdmacm.ErrNarrower) {
-			err = ErrNotYet // the acceptor knocks again, with smaller packets
+			err = errNotYet // the acceptor knocks again, with smaller packets
 		}
 		return m, err
 	}
-	m = Meeting{
-		Link: l, Ours: sdp.NewHello(l, cfg), Theirs: theirs, Adapter: adapterOf(r.Endpoint),
-		Binding: bindingOf(netip.AddrPortFrom(r.Local().Addr(), d.local.Port()), r.Remote()),
+	m = meeting{
+		link: l, ours: sdp.NewHello(l, cfg), theirs: theirs, adapter: adapterOf(r.Endpoint),
+		binding: bindingOf(r.Endpoint, true),
 	}
-	if err := l.Accept(m.Ours.AppendAck(nil)); err != nil {
+	if err := l.Accept(m.ours.AppendAck(nil)); err != nil {
 		l.Close(link.Abandon)
-		return Meeting{}, err
+		return meeting{}, err
 	}
 	for addrs := range slices.Chunk(d.ownAddrs(), 2) {
 		var hint [32]byte
 		for i, a := range addrs {
 			*(*[16]byte)(hint[16*i:]) = a.As16()
 		}
-		m.Hints = append(m.Hints, hint)
+		m.hints = append(m.hints, hint)
 	}
 	return m, nil
 }
@@ -271,88 +274,5 @@ func (d *rdmaDialer) awaitKnock(ctx context.Context, cfg *config.Config) (*rdmac
 	case <-timeout.C:
 	case <-ctx.Done():
 	}
-	return nil, sdp.Hello{}, ErrNobodyCame
-}
-
-// A door is the RDMA port on which dialers wait. Connections to different servers
-// can have the same TCP port, and then share it.
-type door struct {
-	listener io.Closer
-	waiting  map[netip.AddrPort]chan knock // by acceptor
-}
-
-type knock struct {
-	request *rdmacm.Request
-	hello   sdp.Hello
-}
-
-var doors struct {
-	opening sync.Mutex // held while one opens or closes, and before mu
-	mu      sync.Mutex
-	open    map[netip.AddrPort]*door
-}
-
-// openDoor waits at local's port for a knock from acceptor, until stop.
-func openDoor(local, acceptor netip.AddrPort, cfg *config.Config) (_ <-chan knock, stop func(), err error) {
-	at := netip.AddrPortFrom(netip.IPv6Unspecified(), local.Port())
-	if local.Addr().Is4() {
-		at = netip.AddrPortFrom(netip.IPv4Unspecified(), local.Port())
-	}
-	doors.opening.Lock()
-	defer doors.opening.Unlock()
-	d := doors.open[at]
-	if d == nil {
-		d = &door{waiting: map[netip.AddrPort]chan knock{}}
-		if d.listener, err = rdmacm.Listen(at, rdmacm.ListenOptions{Config: cfg, V6Only: true, Handle: d.knocked}); err != nil {
-			return nil, nil, err
-		}
-		if doors.open == nil {
-			doors.open = map[netip.AddrPort]*door{}
-		}
-		doors.open[at] = d
-	}
-	knocks := make(chan knock, 1)
-	doors.mu.Lock()
-	defer doors.mu.Unlock()
-	if d.waiting[acceptor] != nil {
-		return nil, nil, ErrNotYet // for a connection from another address of ours
-	}
-	d.waiting[acceptor] = knocks
-	return knocks, func() { d.leave(at, acceptor, knocks) }, nil
-}
-
-func (d *door) leave(at, acceptor netip.AddrPort, knocks chan knock) {
-	doors.opening.Lock()
-	defer doors.opening.Unlock()
-	doors.mu.Lock()
-	delete(d.waiting, acceptor)
-	empty := len(d.waiting) == 0
-	doors.mu.Unlock()
-	select {
-	case k := <-knocks:
-		k.request.Reject(config.RefusedClosed)
-	default:
-	}
-	if empty {
-		delete(doors.open, at)
-		d.listener.Close()
-	}
-}
-
-// knocked must not block.
-func (d *door) knocked(r *rdmacm.Request) {
-	hello, err := sdp.ParseHello(r.Data)
-	doors.mu.Lock()
-	knocks := d.waiting[netip.AddrPortFrom(netip.AddrFrom16(hello.Nonce).Unmap(), hello.Port)]
-	if err == nil {
-		select {
-		case knocks <- knock{r, hello}:
-			r = nil
-		default:
-		}
-	}
-	doors.mu.Unlock()
-	if r != nil {
-		r.Reject(config.RefusedAddress)
-	}
+	return nil, sdp.Hello{}, errNobodyCame
 }

@@ -1,4 +1,4 @@
-package anchor
+package cm
 
 import (
 	"net"
@@ -19,7 +19,7 @@ func TestSightingFollowsTheListener(t *testing.T) {
 	is := func(want listenerKind) {
 		t.Helper()
 		for range 2 * quickRun {
-			seen, err := sightings.find(host.NamespaceOf(socket), host.AddrPort(l.Addr()))
+			seen, err := findListener(host.NamespaceOf(socket), host.AddrPort(l.Addr()))
 			require.NoError(t, err)
 			require.Equal(t, want, seen.kind)
 		}
@@ -27,8 +27,8 @@ func TestSightingFollowsTheListener(t *testing.T) {
 	is(plainListener)
 	cfg, err := config.Default()
 	require.NoError(t, err)
-	a, err := Announce(socket, cfg, nil)
-	require.NoError(t, err)
+	a, why := Listen(ListenConfig{Settings: cfg, Socket: socket, Addr: l.Addr()})
+	require.Nil(t, why)
 	is(anchoredListener)
 	a.Close()
 	is(plainListener)

@@ -1,10 +1,9 @@
-package anchor
+package cm
 
 import (
 	"errors"
-	"maps"
 	"net/netip"
-	"sync"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -13,6 +12,19 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link/shm"
 )
+
+// A listener's sign is one of two abstract names, so that its successor can have one
+// before it has gone. Anyone can put up a sign, and all that it brings about is a mark.
+const signs = 2
+
+func signName(inode uint32, i int) string { return shm.RendezvousName(inode) + "/" + strconv.Itoa(i) }
+
+func hasSign(ns host.Namespace, inode uint32) (has bool, err error) {
+	for i := 0; i < signs && !has && err == nil; i++ {
+		has, err = ns.HasName(signName(inode, i))
+	}
+	return has, err
+}
 
 // listenerKind is what the names of a listener on this host say of it.
 type listenerKind uint8
@@ -30,14 +42,9 @@ const (
 	quickRun  = 16
 	unseenFor = 5 * time.Millisecond
 
-	// For oursFor after a lookup, seeing its name is enough for one of ours.
+	// For oursFor after a lookup, seeing its sign is enough for one of ours.
 	oursFor = time.Second
 )
-
-type place struct {
-	ns   host.Namespace
-	addr netip.AddrPort
-}
 
 type sighting struct {
 	socket host.Socket
@@ -51,75 +58,59 @@ type sighting struct {
 	reached *atomic.Bool
 }
 
-type sightingTable struct {
-	mu   sync.Mutex
-	last map[place]sighting
-}
+var sightings cache[serverKey, sighting]
 
-var sightings sightingTable
-
-// find returns the listener that a connection to addr would reach, if nothing
+// findListener returns the listener that a connection to addr would reach, if nothing
 // redirects it.
-func (t *sightingTable) find(ns host.Namespace, addr netip.AddrPort) (sighting, error) {
-	t.mu.Lock()
-	last := t.last[place{ns, addr}]
-	t.mu.Unlock()
-	now := time.Now()
+func findListener(ns host.Namespace, addr netip.AddrPort) (sighting, error) {
+	key := serverKey{realm{ns: ns}, addr}
+	last, now := sightings.get(key), time.Now()
 	if last.kind != directListener && last.run >= quickRun && now.Sub(last.at) < unseenFor {
 		return last, nil
 	}
-	seen, named := last, false
+	seen, signed := last, false
 	if last.kind == anchoredListener && now.Sub(last.found) < oursFor {
-		named, _ = hasListenerName(ns, last.socket.Inode)
+		signed, _ = hasSign(ns, last.socket.Inode)
 	}
-	if !named {
+	if !signed {
 		var err error
 		seen = sighting{found: now, reached: new(atomic.Bool)}
 		if seen.socket, seen.kind, err = lookUpListener(ns, addr); err != nil || ns == host.Here {
 			return seen, err
 		}
 	}
-	if seen.at, seen.run = now, 0; seen.socket.Inode == last.socket.Inode && now.Sub(last.at) < 2*unseenFor {
+	seen.at, seen.run = now, 0
+	if seen.socket.Inode == last.socket.Inode && now.Sub(last.at) < 2*unseenFor {
 		seen.run = min(last.run+1, quickRun)
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.last == nil || len(t.last) >= maxListeners {
-		t.last = map[place]sighting{}
-	}
-	t.last[place{ns, addr}] = seen
+	sightings.put(key, seen, oursFor)
 	return seen, nil
 }
 
-// forget is for a port on which this process has begun or ceased to listen.
-func (t *sightingTable) forget(port uint16) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	maps.DeleteFunc(t.last, func(p place, _ sighting) bool { return p.addr.Port() == port })
+// forgetSightings is for a port on which this process has begun or ceased to listen.
+func forgetSightings(port uint16) {
+	sightings.forgetAll(func(key serverKey) bool { return key.addr.Port() == port })
 }
 
 func lookUpListener(ns host.Namespace, addr netip.AddrPort) (socket host.Socket, kind listenerKind, err error) {
-	if !addr.Addr().IsLoopback() {
-		if route, err := ns.RouteTo(addr.Addr()); err != nil || !route.Local {
-			return socket, kind, shm.ErrNotLocal
-		}
+	if !isLocal(ns, addr.Addr()) {
+		return socket, kind, shm.ErrNotLocal
 	}
 	if socket, err = ns.FindListener(addr.Addr(), addr); errors.Is(err, unix.ENOENT) {
 		return socket, kind, errNoListener
+	} else if err != nil {
+		return socket, kind, explainLookup(err)
 	}
-	var anchored, direct bool
-	if err == nil {
-		anchored, err = hasListenerName(ns, socket.Inode)
-	}
-	if err == nil && !anchored {
-		if direct, err = ns.HasName(unix.SOCK_STREAM, shm.RendezvousName(socket.Inode)); direct {
-			anchored, err = hasListenerName(ns, socket.Inode) // it may have just started
+	signed, err := hasSign(ns, socket.Inode)
+	if err == nil && !signed {
+		if c, refused := callOwner(ns, socket); refused == nil {
+			c.Close()
+			kind = directListener
+			signed, err = hasSign(ns, socket.Inode) // it may have just started
 		}
 	}
-	if anchored {
+	if signed {
 		kind = anchoredListener
-	} else if direct {
-		kind = directListener
 	}
 	return socket, kind, shm.Explain(err)
 }

@@ -1,4 +1,4 @@
-package accept
+package cm
 
 import (
 	"errors"
@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/cm"
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 )
@@ -27,19 +26,25 @@ type Socket interface {
 // Item is a connection: Plain if that is set, and otherwise Direct.
 type Item struct {
 	Plain  net.Conn
-	Direct cm.Conn
+	Direct Conn
 }
 
-// Queue is a cm.Queue. Its owner sets the exported fields, and then calls Start.
+// Queue is a listener's queue: the kernel's, merged with that of the direct connections,
+// which the kernel knows nothing of. Its owner sets the exported fields, and then calls Start.
+//
+// Next takes a connection from the kernel itself, as package net does, so a process that
+// does not call it gets none. A direct connection that arrives calls that off by the
+// socket's deadline. Only while a direct handshake needs the socket does a goroutine of ours
+// accept, and what else it finds then waits in the queue.
 type Queue struct {
 	Backlog int
 
 	// DirectOnly resets the socket's connections instead of handing them out.
 	DirectOnly bool
 
-	// Claim, if it is set, sees each of the socket's connections as soon as it
+	// claim, if it is set, sees each of the socket's connections as soon as it
 	// arrives, and reports whether it has taken it.
-	Claim func(net.Conn) bool
+	claim func(net.Conn) bool
 
 	socket Socket
 	raw    syscall.RawConn
@@ -68,8 +73,9 @@ type Queue struct {
 	lastCaller time.Time // when Next last returned, once shared
 	accepted   bool      // Next has been called
 
-	proofs map[netip.AddrPort]*proof
-	visits map[netip.AddrPort]struct{}
+	proofs  map[netip.AddrPort]*portProof
+	visits  cache[netip.AddrPort, bool]
+	visited bool // there has been one
 }
 
 // NewQueue returns a queue that owns socket once it has been started.
@@ -177,7 +183,7 @@ func (q *Queue) fromKernel() (net.Conn, error) {
 	q.inKernel++
 	q.mu.Unlock()
 	c, err := q.socket.Accept()
-	claimed := err == nil && q.Claim != nil && q.Claim(c)
+	claimed := err == nil && q.claim != nil && q.claim(c)
 	q.mu.Lock()
 	if q.inKernel--; q.calledOff {
 		q.changed.Broadcast()
@@ -228,16 +234,14 @@ func (q *Queue) applyDeadline() {
 // acceptingFor is how long a program counts as accepting after an Accept.
 const acceptingFor = time.Second
 
-// Share says that another process may have the socket. It reports whether this one
-// has never called Accept.
-func (q *Queue) Share() (idle bool) {
+// share says that another process may have the socket.
+func (q *Queue) share() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if !q.shared && q.accepted {
 		q.lastCaller = time.Now()
 	}
 	q.shared = true
-	return !q.accepted
 }
 
 // Close closes the socket, and resets the connections that wait.
@@ -278,8 +282,8 @@ func reset(c net.Conn) {
 	c.Close()
 }
 
-// Admit implements cm.Queue.
-func (q *Queue) Admit() error {
+// admit reserves a place for a direct connection, or returns the refusal for its dialer.
+func (q *Queue) admit() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
@@ -294,8 +298,8 @@ func (q *Queue) Admit() error {
 	return nil
 }
 
-// Deliver implements cm.Queue.
-func (q *Queue) Deliver(c cm.Conn) {
+// deliver fills a reserved place. It resets c if the listener has closed.
+func (q *Queue) deliver(c Conn) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.closed {
@@ -305,8 +309,8 @@ func (q *Queue) Deliver(c cm.Conn) {
 	q.push(Item{Direct: c})
 }
 
-// Withdraw implements cm.Queue.
-func (q *Queue) Withdraw() {
+// withdraw gives a reserved place back.
+func (q *Queue) withdraw() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.reserved--

@@ -1,4 +1,4 @@
-package anchor
+package cm
 
 import (
 	"context"
@@ -29,9 +29,10 @@ const (
 )
 
 var (
-	errUnprovenLink = errors.New("the other end of the link did not show that it holds this connection")
-	errCutOff       = errors.New("the link ended before it was used")
-	errNotAsked     = errors.New("the client has had no moment to ask for the server's greeting")
+	errUnprovenLink  = errors.New("the other end of the link did not show that it holds this connection")
+	errNoProofInTime = errors.New("the other end of the link did not show in time that it holds this connection")
+	errCutOff        = errors.New("the link ended before it was used")
+	errNotAsked      = errors.New("the client has had no moment to ask for the server's greeting")
 )
 
 // A proof has each end of a link show that it knows the greeting's secret.
@@ -40,11 +41,12 @@ type proof struct {
 	binding []byte
 	changed chan struct{}
 	nonce   [32]byte
-	hints   [][32]byte // the peer's
+
+	ourHints, theirHints [][32]byte
 }
 
-func newProof(leg *sdp.Leg, binding []byte) *proof {
-	p := &proof{leg: leg, binding: binding, changed: make(chan struct{}, 1)}
+func newProof(leg *sdp.Leg, m meeting) *proof {
+	p := &proof{leg: leg, binding: m.binding, ourHints: m.hints, changed: make(chan struct{}, 1)}
 	rand.Read(p.nonce[:])
 	leg.OnChange(func() {
 		select {
@@ -59,8 +61,8 @@ func (p *proof) challenge() bool {
 	return p.leg.SendNote(link.Note{Kind: noteChallenge, Data: p.nonce})
 }
 
-func (p *proof) asDialer(ctx context.Context, g *greeted, hints [][32]byte) error {
-	for _, hint := range hints {
+func (g *greeted) prove(ctx context.Context, p *proof) error {
+	for _, hint := range p.ourHints {
 		if err := p.send(ctx, link.Note{Kind: noteHint, Data: hint}); err != nil {
 			return err
 		}
@@ -78,10 +80,12 @@ func (p *proof) asDialer(ctx context.Context, g *greeted, hints [][32]byte) erro
 // askForGreeting sends the dialer's challenge, and returns once no greeting is pending.
 // If one is, the program's next Write has to send it.
 func (p *proof) askForGreeting(ctx context.Context, g *greeted) error {
+	waiting, cancel := context.WithTimeout(ctx, waitFor)
+	defer cancel()
 	r := &request{send: p.challenge, sent: make(chan bool, 1)}
 	if !g.await(0) {
 		g.request.Store(r)
-		for pause := firstKnock; len(r.sent) == 0 && !g.await(0) && !p.leg.Ended() && sleep(ctx, pause) == nil; {
+		for pause := firstKnock; len(r.sent) == 0 && !g.await(0) && !p.leg.Ended() && sleep(waiting, pause) == nil; {
 			pause = min(2*pause, drainWait)
 		}
 		if g.request.Swap(nil) == nil {
@@ -99,7 +103,7 @@ func (p *proof) askForGreeting(ctx context.Context, g *greeted) error {
 	return p.send(ctx, link.Note{Kind: noteChallenge, Data: p.nonce})
 }
 
-func (p *proof) asAcceptor(ctx context.Context, g *greeter) error {
+func (g *greeter) prove(ctx context.Context, p *proof) error {
 	if err := p.send(ctx, link.Note{Kind: noteChallenge, Data: p.nonce}); err != nil {
 		return err
 	}
@@ -114,7 +118,7 @@ func (p *proof) asAcceptor(ctx context.Context, g *greeter) error {
 // answer answers the peer's nonce, and checks its answer to ours.
 func (p *proof) answer(ctx context.Context, secret []byte, dialed bool, theirs [32]byte) error {
 	if secret == nil {
-		return errUnprovenLink
+		return errCutOff
 	}
 	if err := p.send(ctx, link.Note{Kind: noteProof, Data: answerTo(theirs, secret, dialed, p.binding)}); err != nil {
 		return err
@@ -156,8 +160,8 @@ func (p *proof) receive(ctx context.Context, kind uint8) (data [32]byte, err err
 		switch {
 		case ok && n.Kind == kind:
 			return n.Data, nil
-		case ok && n.Kind == noteHint && len(p.hints) < maxHints:
-			p.hints = append(p.hints, n.Data)
+		case ok && n.Kind == noteHint && len(p.theirHints) < maxHints:
+			p.theirHints = append(p.theirHints, n.Data)
 			continue
 		case ok:
 			return data, errUnprovenLink
@@ -167,7 +171,7 @@ func (p *proof) receive(ctx context.Context, kind uint8) (data [32]byte, err err
 		select {
 		case <-p.changed:
 		case <-ctx.Done():
-			return data, errUnprovenLink
+			return data, errNoProofInTime
 		}
 	}
 }

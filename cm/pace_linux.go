@@ -1,0 +1,185 @@
+package cm
+
+import (
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+)
+
+// A move must pay for itself, so a connection waits until it has spent on TCP several
+// times what its move will cost. Work is counted in bytes, and a call counts as many as
+// take TCP about as long.
+const (
+	callWork = 16 << 10
+
+	// warmWork pays for a link on a trunk that is there. coldWork pays for a new trunk,
+	// or for a link over RDMA.
+	warmWork = 64 * callWork
+	coldWork = 512 * callWork
+
+	// A link on a trunk pays if the connection goes on to do gainfulWork. Once enough of a
+	// server's connections in a row have, the next one does not wait.
+	gainfulWork = 48 * callWork
+	longRun     = 4
+
+	// A connection that still has traffic at livelyAge hardly notices what a move costs. A
+	// slow one gains little, though, and a link takes memory. So only the first few links go
+	// to such at once. The rest must do warmWork within that time, or in small calls.
+	smallCall = 1 << 10
+	livelyAge = time.Second
+	fewLinks  = 256
+)
+
+// openLinks counts the links of anchored streams.
+var openLinks atomic.Int64
+
+// A pace counts a connection's work on TCP.
+type pace struct {
+	since  time.Time
+	work   int64 // since then
+	large  bool  // a call since then was not small
+	lively bool  // it has paid for any move
+}
+
+// add counts a call that moved n bytes, and returns its work.
+func (p *pace) add(n int, now time.Time) int64 {
+	work := callWork + int64(n)
+	p.work, p.large = p.work+work, p.large || n > smallCall
+	if !p.lively && now.Sub(p.since) >= livelyAge {
+		p.lively = p.work >= warmWork || openLinks.Load() < fewLinks
+		if !p.lively && p.large {
+			*p = pace{since: now}
+		}
+	}
+	return work
+}
+
+// A realm is where the name of an anchor holds.
+type realm struct {
+	ns        host.Namespace
+	directory bool
+}
+
+type serverKey struct {
+	realm
+	addr netip.AddrPort
+}
+
+// A server is what earlier connections have shown of an address that may share memory with us.
+type server struct {
+	mu     sync.Mutex
+	trunks []*trunk // to the processes that have accepted there, the latest first
+	unpaid int64    // the work that connections have done for want of one
+	run    int      // connections in a row that did gainfulWork
+
+	shares     bool // a link has been proven
+	plainUntil time.Time
+}
+
+const (
+	rememberFor = time.Minute
+
+	// maxWorkers is how many of a server's trunks a connection asks for its other end.
+	maxWorkers = 8
+
+	// reusedLinger is how long a trunk outlasts its last link, if it is not the first that
+	// its server has needed.
+	reusedLinger = 5 * time.Second
+)
+
+var servers cache[serverKey, *server]
+
+func serverAt(r realm, addr netip.AddrPort) *server {
+	return servers.update(serverKey{r, addr}, rememberFor, func(s *server) *server {
+		if s == nil {
+			return new(server)
+		}
+		return s
+	})
+}
+
+// due says which moves a connection has paid for, now that its work has grown by more.
+// warmRefused says that none of the server's trunks leads to its other end.
+func (s *server) due(work, more int64, warmRefused bool) (warm, cold bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if work < warmWork && s.run < longRun {
+		return false, false
+	}
+	if !warmRefused && len(s.liveTrunks()) > 0 {
+		return true, false
+	}
+	// Connections that are each too short for a new trunk pay for one together.
+	if work >= warmWork {
+		s.unpaid += more
+	}
+	if s.unpaid < coldWork || work < warmWork {
+		return false, false
+	}
+	s.unpaid -= coldWork / 4 // the attempt has its cost, even if the connection ends first
+	return true, true
+}
+
+// liveTrunks is for a caller that holds mu. The slice is replaced, and never changed.
+func (s *server) liveTrunks() []*trunk {
+	if slices.ContainsFunc(s.trunks, (*trunk).Retired) {
+		s.trunks = slices.DeleteFunc(slices.Clone(s.trunks), (*trunk).Retired)
+	}
+	return s.trunks
+}
+
+func (s *server) knownTrunks() []*trunk {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.liveTrunks()
+}
+
+// proven records that t has led to the server.
+func (s *server) proven(t *trunk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if known := s.liveTrunks(); !slices.Contains(known, t) {
+		s.trunks, s.unpaid = slices.Concat([]*trunk{t}, known[:min(len(known), maxWorkers-1)]), 0
+		t.OnEnd(func() { s.knownTrunks() }) // which lets go of it
+		if s.shares {
+			t.SetLinger(reusedLinger)
+		}
+	}
+	s.shares = true
+}
+
+// ended records the work that a connection has done in all.
+func (s *server) ended(work int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.run = min(s.run+1, longRun)
+	if work < gainfulWork {
+		s.run = 0
+	}
+}
+
+func (s *server) hasShared() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.shares
+}
+
+func (s *server) isPlain() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return time.Now().Before(s.plainUntil)
+}
+
+// provedPlain gives one that has shared another chance, as a service has many backends.
+func (s *server) provedPlain() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.shares {
+		s.plainUntil = time.Now().Add(rememberFor)
+	}
+	s.shares = false
+}
