@@ -135,6 +135,12 @@ func (l *Listener) startPath(t config.Transport) (err error) {
 	if errors.Is(err, host.ErrOtherNamespace) {
 		return errForeignSocket // a rendezvous here would let in processes that TCP keeps out
 	}
+	if err != nil && !errors.Is(err, unix.EADDRINUSE) {
+		// In a sandbox that has no diagnostics, whatever else it lacks is beside the point.
+		if _, lookup := l.ns.FindListener(l.bound.Addr.Addr(), l.bound.Addr); lookup != nil && !errors.Is(lookup, unix.ENOENT) {
+			return explainLookup(lookup)
+		}
+	}
 	return shm.Explain(err)
 }
 

@@ -148,7 +148,7 @@ func lookUp(source netip.Addr, remote netip.AddrPort) (netip.Addr, host.Socket, 
 	switch {
 	case err != nil:
 		return source, host.Socket{}, explainLookup(err)
-	case !r.Local:
+	case !r.Local && !remote.Addr().IsLoopback(): // gVisor calls no route local
 		return source, host.Socket{}, shm.ErrNotLocal
 	case !source.IsValid() && r.Source.IsValid():
 		source = r.Source

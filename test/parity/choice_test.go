@@ -71,7 +71,7 @@ func TestPortsAndPeersChooseWhatMoves(t *testing.T) {
 }
 
 func TestBadPortsAndPeersFailTheCall(t *testing.T) {
-	for name, texts := range map[string][]string{"SDPNET_PORTS": {"http", "9-1", "70000", "80,"}, "SDPNET_PEERS": {"db", "10.0.0.0/33"}} {
+	for name, texts := range map[string][]string{"SDPNET_PORTS": {"http", "9-1", "70000", "80;81"}, "SDPNET_PEERS": {"db", "10.0.0.0/33"}} {
 		for _, text := range texts {
 			t.Run(text, func(t *testing.T) {
 				t.Setenv(name, text)
