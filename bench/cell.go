@@ -122,7 +122,7 @@ func (c cell) measure() (ops int64, got job.Figures, err error) {
 		case job.Done:
 			got, err := m.figures(r.Ops)
 			maps.Copy(got, r.Figures)
-			return r.Ops, got, errors.Join(err, client.Stop(), s.stopWorkers())
+			return r.Ops, got, err
 		}
 		if err := errors.Join(err, client.Send(answer)); err != nil {
 			return 0, nil, err
@@ -218,14 +218,6 @@ func awaitListener(address string) error {
 			return err
 		}
 	}
-}
-
-// stopWorkers lets the servers finish their profiles.
-func (s *stage) stopWorkers() (err error) {
-	for _, p := range s.workers {
-		err = errors.Join(err, p.Stop())
-	}
-	return err
 }
 
 func (s *stage) close() error {

@@ -121,6 +121,11 @@ func run(rows [][]cell, out io.Writer) error {
 		failures error
 	)
 	out = io.MultiWriter(out, &all)
+	if *profiles != "" {
+		if err := os.MkdirAll(*profiles, 0o777); err != nil {
+			return err
+		}
+	}
 	describeMachine(out)
 	for _, cells := range rows {
 		for round := range *rounds {

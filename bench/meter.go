@@ -102,7 +102,7 @@ func (m *meter) lap(client job.Report) error {
 	now := job.Figures{"allocs/op": float64(client.Allocs)}
 	for _, p := range m.workers {
 		var r job.Report
-		if err := errors.Join(p.Send(true), p.Receive(&r)); err != nil {
+		if err := errors.Join(p.Send(client.Step), p.Receive(&r)); err != nil {
 			return err
 		}
 		now["allocs/op"] += float64(r.Allocs)

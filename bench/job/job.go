@@ -5,8 +5,11 @@ package job
 import (
 	"errors"
 	"io"
+	"log"
+	"os"
 	"runtime"
 	"runtime/debug"
+	"runtime/pprof"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
@@ -65,7 +68,7 @@ type Job struct {
 	Role    Role
 	Addrs   []string
 	Time    time.Duration
-	Profile string // the file for a CPU profile, or empty
+	Profile string // the file for a CPU profile of the measured part, or empty
 }
 
 // Figures are values by their units, as in Go's benchmark format.
@@ -90,7 +93,19 @@ type Report struct {
 	Figures Figures
 }
 
+// report is for Opened and Closed, between which it profiles.
 func (j Job) report(step Step) Report {
+	if step == Closed {
+		pprof.StopCPUProfile()
+	} else if j.Profile != "" {
+		f, err := os.Create(j.Profile) // the process's exit closes it
+		if err == nil {
+			err = pprof.StartCPUProfile(f)
+		}
+		if err != nil {
+			log.Fatal(err)
+		}
+	}
 	if j.Weigh {
 		debug.FreeOSMemory()
 	}
@@ -99,14 +114,14 @@ func (j Job) report(step Step) Report {
 	return Report{Step: step, Allocs: memory.Mallocs}
 }
 
-// Answer is a server's part: it reports once, and again whenever it is asked,
-// until the harness stops it.
+// Answer is a server's part. It says that it is ready, and then reports at each
+// step that the harness sends, until it is stopped.
 func (j Job) Answer(harness *bench.Parent) error {
-	for {
-		if err := harness.Send(j.report(Opened)); err != nil {
+	for r := (Report{}); ; r = j.report(r.Step) {
+		if err := harness.Send(r); err != nil {
 			return err
 		}
-		if err := harness.Receive(new(bool)); errors.Is(err, io.EOF) {
+		if err := harness.Receive(&r.Step); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err

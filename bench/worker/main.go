@@ -9,8 +9,6 @@ import (
 	"log"
 	"math/rand/v2"
 	"net"
-	"os"
-	"runtime/pprof"
 	"time"
 
 	"github.com/sdpnet/sdpnet/bench/job"
@@ -25,17 +23,6 @@ func main() {
 func run(j job.Job, parent *bench.Parent) error {
 	if j.Role == job.Child {
 		return child(j, parent)
-	}
-	if j.Profile != "" {
-		f, err := os.Create(j.Profile)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		if err := pprof.StartCPUProfile(f); err != nil {
-			return err
-		}
-		defer pprof.StopCPUProfile()
 	}
 	if j.Role == job.Client {
 		return j.Measure(parent, func(w bench.Window, got job.Figures) (bench.Result, error) { return drive(j, w, got) })
