@@ -18,6 +18,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/bench"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
@@ -36,6 +38,7 @@ type peer struct {
 	hoard    []int
 	squatter *squatter
 	relay    *relay
+	pest     pest
 	soak     *soakClient
 }
 
@@ -268,6 +271,20 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = p.relieve()
 	case "deny":
 		err = deny(args[0])
+	case "forbid": // on pain of death
+		err = filter(args[0], unix.SECCOMP_RET_KILL_PROCESS)
+	case "lock-future-memory":
+		err = unix.Mlockall(unix.MCL_FUTURE)
+	case "call":
+		err = p.pest.call(args[0], args[1], number(args[2]))
+	case "make-trunks":
+		return p.pest.makeTrunks(args[0], number(args[1])), nil
+	case "hold-quietly": // connections that the server need not accept
+		for i := 0; i < number(args[2]) && err == nil; i++ {
+			var c net.Conn
+			c, err = dial(args[0], args[1])
+			p.idle = append(p.idle, c)
+		}
 	case "isolate":
 		err = isolate(args[0], args[1:])
 	case "mount-proc":

@@ -85,13 +85,17 @@ func (p *peer) relieve() error {
 }
 
 // deny makes a system call fail with EPERM in this process, as a sandbox would.
-func deny(what string) error {
+func deny(what string) error { return filter(what, unix.SECCOMP_RET_ERRNO|uint32(unix.EPERM)) }
+
+// filter has the kernel answer a system call with that action.
+func filter(what string, action uint32) error {
 	const anyArgument = -1
 	rule := map[string]struct {
 		call     uint32
 		argument int32
 	}{
 		"memfd":   {unix.SYS_MEMFD_CREATE, anyArgument},
+		"ptrace": {unix.SYS_PTRACE, anyArgument},
 		"netlink": {unix.SYS_SOCKET, unix.AF_NETLINK},
 		"unix":    {unix.SYS_SOCKET, unix.AF_UNIX},
 	}[what]
@@ -106,7 +110,7 @@ func deny(what string) error {
 		{Code: equal, K: rule.call, Jf: 3},
 		{Code: load, K: firstArgument},
 		{Code: equal, K: uint32(rule.argument), Jf: 1},
-		{Code: verdict, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+		{Code: verdict, K: action},
 		{Code: verdict, K: unix.SECCOMP_RET_ALLOW},
 	}
 	if rule.argument == anyArgument {
