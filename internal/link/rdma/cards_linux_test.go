@@ -1,6 +1,7 @@
 package rdma_test
 
 import (
+	"encoding/binary"
 	"fmt"
 	"testing"
 
@@ -87,4 +88,38 @@ func TestRDMAKeepsOffIWARPWhenAsked(t *testing.T) {
 		_, err = rdmacm.Listen(anyPort(t), rdmacm.ListenOptions{Config: &cfg})
 		assert.ErrorContains(t, err, "iWARP")
 	}
+}
+
+// A proof covers these, so that it fails through a relay whatever addresses that states.
+func TestRDMAEndsNameBothQueuePairs(t *testing.T) {
+	begin(t)
+	names := map[string]bool{}
+	for range 2 {
+		dialed, accepted := barePair(t, own, own)
+		ours, theirs := rdma.EndpointOf(dialed).Ends()
+		seenOurs, seenTheirs := rdma.EndpointOf(accepted).Ends()
+		require.Equal(t, [][]byte{ours, theirs}, [][]byte{seenTheirs, seenOurs})
+		require.NotEqual(t, make([]byte, 16), ours[:16], "there is no GID")
+		names[string(ours)], names[string(theirs)] = true, true
+	}
+	require.Len(t, names, 4)
+}
+
+// On some cards an invented number can be that of another program's queue pair.
+func TestRDMAQuestionBearsTheNumberOfItsOwnQueuePair(t *testing.T) {
+	begin(t, needSoftRoCE)
+	numberOf := func(end []byte) uint32 { return binary.BigEndian.Uint32(end[16:]) }
+	before, _ := barePair(t, own, own)
+	addr, nextRequest := listenBare(t, anyPort(t))
+	asking := testnet.Go(func() error { _, err := rdmacm.Ask(t.Context(), anyPort(t), addr, nil); return err })
+	r := nextRequest()
+	_, asker := r.Ends()
+	after, _ := barePair(t, own, own)
+	r.RejectWith([]byte{1})
+	require.NoError(t, asking.Wait(t))
+	// Soft-RoCE numbers its queue pairs in turn.
+	first, _ := rdma.EndpointOf(before).Ends()
+	last, _ := rdma.EndpointOf(after).Ends()
+	require.Greater(t, numberOf(asker), numberOf(first))
+	require.Less(t, numberOf(asker), numberOf(last))
 }

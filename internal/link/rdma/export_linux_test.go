@@ -167,3 +167,6 @@ func (l *Link) AcceptAndFail() (err error) {
 	})
 	return err
 }
+
+// EndpointOf returns a link's.
+func EndpointOf(l *Link) *rdmacm.Endpoint { return l.ep }
