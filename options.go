@@ -51,8 +51,8 @@ type Options struct {
 	// handshake of UpgradeUnix.
 	HandshakeTimeout time.Duration
 
-	// RDMAAnyAddress makes a "tcp" dial try RDMA toward any address, not only
-	// toward on-link and private ones.
+	// RDMAAnyAddress lets a "tcp" connection use RDMA with any address, not only
+	// with on-link and private ones. It is needed at each end whose peer has another.
 	RDMAAnyAddress bool
 
 	// ZeroCopy chooses how large writes travel over RDMA.
