@@ -27,20 +27,8 @@ func newAnchoredConn(tcp *net.TCPConn, s *stream.Stream, network string, shmMiss
 	return c
 }
 
-func (c *anchoredConn) SetNoDelay(noDelay bool) error {
-	return c.stream.Tune(func(t *stream.Tuning) error {
-		t.Delay = !noDelay
-		return c.tcp.SetNoDelay(noDelay)
-	})
-}
-
-func (c *anchoredConn) SetReadBuffer(bytes int) error {
-	return c.stream.Tune(func(t *stream.Tuning) error {
-		t.ReadBuffer = max(bytes, 1)
-		return c.tcp.SetReadBuffer(bytes)
-	})
-}
-
+func (c *anchoredConn) SetNoDelay(noDelay bool) error  { return c.tcp.SetNoDelay(noDelay) }
+func (c *anchoredConn) SetReadBuffer(bytes int) error  { return c.tcp.SetReadBuffer(bytes) }
 func (c *anchoredConn) SetWriteBuffer(bytes int) error { return c.tcp.SetWriteBuffer(bytes) }
 func (c *anchoredConn) SetKeepAlive(on bool) error     { return c.tcp.SetKeepAlive(on) }
 

@@ -52,7 +52,7 @@ const budgetPoll = 250 * time.Millisecond
 
 // awaitBudget arranges a later look if the budget is all that closes the window.
 func (c *Conn) awaitBudget() {
-	if c.in.overBudget || c.ending.gone || c.ending.eof {
+	if c.in.overBudget || c.anchored != nil || c.ending.gone || c.ending.eof {
 		return
 	}
 	room := budgetRoom()

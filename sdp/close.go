@@ -38,18 +38,22 @@ func (e *ending) cause() error {
 // linkEnded records the error that came after the link's last message.
 func (c *Conn) linkEnded(err error) {
 	e := &c.ending
+	if c.anchored != nil {
+		c.legEnded(err)
+		return
+	}
 	if errors.Is(err, io.EOF) && c.zc.offered() {
 		err = syscall.ECONNRESET // the offer's bytes are lost
 	}
 	if w, ok := c.link.(link.ReadTracker); ok && errors.Is(err, io.EOF) {
-		if read, died := w.PeerMark(); died && read < c.count.BytesSent {
+		if mark, died := w.PeerMark(); died && mark.Read < c.count.BytesSent {
 			c.fail(syscall.ECONNRESET) // as TCP does, so that the loss shows
 			return
 		}
 	}
 	clean := errors.Is(err, io.EOF) || e.eof && errors.Is(err, syscall.ECONNRESET)
 	if clean {
-		e.eof, e.grace = true, c.anchored == nil
+		e.eof, e.grace = true, true
 	} else {
 		e.err = err
 		e.failed = errors.Is(err, syscall.EPROTO)
@@ -71,7 +75,9 @@ func (c *Conn) fail(err error) {
 func (c *Conn) stop() {
 	c.ending.gone = true
 	c.out.pending = 0
-	c.anchored.announce()
+	if c.anchored != nil {
+		c.stopLeg()
+	}
 	c.wake(&c.reader)
 	c.wake(&c.writer)
 }
@@ -79,12 +85,23 @@ func (c *Conn) stop() {
 // releaseEarly gives back a link that is gone without waiting for Close, if the
 // link needs that or the peer has yet to learn of the end. Unread bytes stay.
 func (c *Conn) releaseEarly() {
+	if l := c.takeEndedLink(); l != nil {
+		go l.Close(link.Abandon)
+	}
+}
+
+// takeEndedLink returns the link for releaseEarly to close, or nil.
+func (c *Conn) takeEndedLink() link.Link {
 	if c.lent > 0 || !c.ending.failed && c.link.Pressure() != link.Urgent {
-		return
+		return nil
+	}
+	if c.anchored != nil && c.ending.closed {
+		c.in.held = heldQueue{}
+		c.in.spill.clear()
 	}
 	c.spillHeld(math.MaxInt)
 	c.ending.failed = false
-	go c.takeLink().Close(link.Abandon)
+	return c.takeLink()
 }
 
 func (c *Conn) takeLink() link.Link {
@@ -96,9 +113,7 @@ func (c *Conn) takeLink() link.Link {
 
 // resetsOnData reports whether the program has shut both directions. TCP answers
 // bytes that come then with a reset.
-func (c *Conn) resetsOnData() bool {
-	return c.ending.readShut && c.ending.writeShut && (c.anchored == nil || !c.anchored.writesElsewhere)
-}
+func (c *Conn) resetsOnData() bool { return c.ending.readShut && c.ending.writeShut }
 
 // CloseRead makes Read return EOF instead of blocking.
 func (c *Conn) CloseRead() error { return c.shutdown(&c.ending.readShut, &c.reader) }

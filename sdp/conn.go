@@ -58,7 +58,9 @@ func open(l link.Link, ours, theirs Hello, cfg *config.Config, anchored *anchori
 	if w, ok := l.(link.ReadTracker); ok {
 		c.in.mark = w.ReadMark()
 	}
-	_, c.out.gather.possible = l.(link.Remote)
+	_, remote := l.(link.Remote)
+	c.out.gather.possible = remote && anchored == nil
+	c.reader.barred, c.writer.barred = anchored != nil, anchored != nil
 	c.reader.init(&c.mu)
 	c.writer.init(&c.mu)
 	c.in.limit = defaultReadBuffer

@@ -16,8 +16,9 @@ const (
 	pendingDisConn
 	pendingAbort
 	pendingDirect // see direct.due
-	pendingAck
-	pendingAckRequest
+	pendingNotes
+	pendingFetch
+	pendingReturn
 )
 
 // sendDue sends the control messages that are due. It is the cheap form of
@@ -29,7 +30,7 @@ func (c *Conn) sendDue() {
 }
 
 func (c *Conn) sendDueSlow() {
-	if c.ending.gone || c.sendControl() != 0 {
+	if c.ending.gone || c.sendControl() != 0 || c.anchored != nil && c.anchored.awaiting {
 		c.armAndSend()
 	}
 }
@@ -68,14 +69,22 @@ func (c *Conn) sendControl() link.Want {
 	if o.pending&pendingDirect != 0 {
 		want |= c.sendDirect()
 	}
+	if o.pending&pendingNotes != 0 {
+		want |= c.sendQueued()
+	}
+	if o.pending&pendingFetch != 0 {
+		want |= c.sendPending(pendingFetch, midFetch, controlCredits, nil)
+	}
+	if o.pending&pendingReturn != 0 {
+		want |= c.sendReturn()
+	}
 	if o.pending&pendingDisConn != 0 && !c.zc.sending() {
-		want |= c.sendPending(pendingDisConn, midDisConn, noCredit, nil)
+		if want |= c.sendPending(pendingDisConn, midDisConn, noCredit, nil); c.anchored != nil && o.pending&pendingDisConn == 0 {
+			c.seal()
+		}
 	}
 	if o.pending&pendingAbort != 0 {
 		return want | c.sendPending(pendingAbort, midAbortConn, noCredit, nil)
-	}
-	if o.pending&(pendingAck|pendingAckRequest) != 0 {
-		want |= c.sendAcks()
 	}
 	if c.needUpdate() {
 		want |= c.sendPending(pendingUpdate, midData, 1, nil)

@@ -25,6 +25,9 @@ type window struct {
 	finSeq     uint32 // of our DisConn
 	finUnacked bool
 
+	// The credits that each end keeps back for notes.
+	kept, peerKept int
+
 	full int // the credit that we offer when no buffer is in use
 }
 
@@ -32,13 +35,13 @@ func newWindow(ours, theirs uint16) window {
 	return window{limit: uint32(theirs), granted: uint32(ours), full: int(ours)}
 }
 
-func (w *window) credits() int     { return int(int32(w.limit - w.sent)) }
-func (w *window) peerCredits() int { return int(int32(w.granted - w.received)) }
+func (w *window) credits() int     { return int(int32(w.limit-w.sent)) - w.kept }
+func (w *window) peerCredits() int { return int(int32(w.granted-w.received)) - w.peerKept }
 
 // stamp numbers the next message and lets it offer up to offer buffers. A grant
 // is never taken back.
 func (w *window) stamp(id mid, length, offer int) header {
-	bufs := min(max(offer, w.peerCredits()), w.full)
+	bufs := min(max(offer, w.peerCredits()+w.peerKept), w.full)
 	w.granted = w.received + uint32(bufs)
 	w.sent++
 	if id == midDisConn {
@@ -62,6 +65,8 @@ func (w *window) accept(h header) error {
 		w.granted++
 	case h.mid == midData && h.length > headerLen, h.mid == midSrcAvail:
 		need = dataCredits
+	case h.mid == midNote:
+		need -= w.peerKept
 	}
 	if w.peerCredits() < need {
 		return violation("credit", w.peerCredits(), need)
@@ -87,7 +92,7 @@ func (w *window) mayNeedUpdate() bool {
 // While holding, more buffers are about to come free, so a small gain can wait.
 func (w *window) needUpdate(offer int, holding bool) bool {
 	left := w.peerCredits()
-	gain := min(offer, w.full) - left
+	gain := min(offer, w.full) - w.peerKept - left
 	switch {
 	case gain < 2:
 		return false

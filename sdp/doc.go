@@ -22,6 +22,12 @@
 // a Read takes is spilled at once. The advertised window shrinks as that store nears
 // its limit.
 //
+// # Legs
+//
+// A [Leg] is the same engine under an anchored stream. It spills nothing, and sends
+// payload only between the notes Up and Down. It keeps a credit back for each note
+// that ends something. On RDMA its Write returns once the peer's adapter has the bytes.
+//
 // # Locking
 //
 // The calling goroutine does the work. Conn.mu guards all state and every call

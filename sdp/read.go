@@ -23,7 +23,7 @@ type inbound struct {
 	overBudget bool   // the connection may be among budgetWaiters
 	readAtTick uint64 // BytesReceived when the ticker was started
 
-	mark *uint64 // see link.ReadTracker
+	mark *link.Mark // see link.ReadTracker
 
 	confirming, confirmed bool
 
@@ -101,11 +101,11 @@ func (c *Conn) Drain(use func([]byte) int) (int, error) {
 	defer raceAcquire()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	b, err := c.awaitData(true)
-	for errors.Is(err, errOffered) {
-		c.decline()
-		b, err = c.awaitData(true)
-	}
+	return c.drain(use)
+}
+
+func (c *Conn) drain(use func([]byte) int) (int, error) {
+	b, err := c.awaitCopied()
 	if err != nil {
 		return 0, err
 	}
@@ -121,6 +121,10 @@ func (c *Conn) TryDrain(use func([]byte) int) int {
 	defer c.rmu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.tryDrain(use)
+}
+
+func (c *Conn) tryDrain(use func([]byte) int) int {
 	if c.interrupted(&c.reader) != nil {
 		return 0
 	}
@@ -144,6 +148,16 @@ func (c *Conn) lendUnread(b []byte, use func([]byte) int) int {
 	return n
 }
 
+// awaitCopied is awaitData for a caller that has no buffer for zero copy.
+func (c *Conn) awaitCopied() ([]byte, error) {
+	b, err := c.awaitData(true)
+	for errors.Is(err, errOffered) {
+		c.decline()
+		b, err = c.awaitData(true)
+	}
+	return b, err
+}
+
 // awaitData blocks until it can return the oldest unread bytes.
 func (c *Conn) awaitData(spin bool) ([]byte, error) {
 	for {
@@ -157,7 +171,9 @@ func (c *Conn) awaitData(spin bool) ([]byte, error) {
 		switch e := &c.ending; {
 		case c.in.unread():
 			continue
-		case e.eof:
+		case c.anchored != nil && (e.gone || !c.anchored.peerInRun()):
+			return nil, ErrLeft
+		case e.eof && c.anchored == nil:
 			return nil, io.EOF
 		case e.gone:
 			// Unlike TCP's, this error is not replaced by EOF once reported.
@@ -203,7 +219,7 @@ func (c *Conn) countRead(n int) {
 	c.count.BytesReceived += uint64(n)
 	c.in.stalled = c.in.stalled && n == 0
 	if c.in.mark != nil {
-		*c.in.mark = c.count.BytesReceived
+		c.in.mark.Read = c.count.BytesReceived
 	}
 }
 
@@ -229,6 +245,10 @@ func (c *Conn) Unread() int {
 	defer c.mu.Unlock()
 	c.receiveAll()
 	c.armAndSend()
+	return c.unread()
+}
+
+func (c *Conn) unread() int {
 	n := c.in.spill.size
 	for _, m := range c.in.held.items[c.in.held.head:] {
 		n += len(m.data)

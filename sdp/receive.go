@@ -14,7 +14,7 @@ func (c *Conn) receiveAll() {
 			break
 		}
 	}
-	if c.reader.want != 0 && (c.in.unread() || c.ending.eof || c.in.confirming && c.in.confirmed) {
+	if c.reader.want != 0 && (c.in.unread() || c.ending.eof && c.anchored == nil || c.in.confirming && c.in.confirmed) {
 		c.wake(&c.reader)
 	}
 	if c.writer.want != 0 && c.out.needCredit && c.win.credits() >= dataCredits {
@@ -58,6 +58,9 @@ func (c *Conn) receive(m []byte) error {
 	}
 	c.count.MessagesReceived++
 	body := m[headerLen:]
+	if a := c.anchored; a != nil && !a.peerInRun() && (h.mid == midData && len(body) > 0 || h.mid == midSrcAvail) {
+		return violation("payload outside a run", len(body), 0)
+	}
 	if c.zc != nil {
 		if done, err := c.receiveDirect(h.mid, body); done {
 			return err
@@ -86,6 +89,8 @@ func (c *Conn) receive(m []byte) error {
 func (c *Conn) discard() {
 	if c.in.held.empty() {
 		c.link.Release(1)
+	} else if a := c.anchored; a != nil && a.remote != nil {
+		a.remote.ReleaseNewest()
 	} else {
 		c.in.held.last().buffers++
 	}
@@ -99,7 +104,9 @@ func (c *Conn) receiveControl(h header, body []byte) error {
 		if c.ending.eof {
 			return violation("count of DisConn messages", 2, 1)
 		}
-		c.ending.eof = true
+		if c.ending.eof = true; c.anchored != nil {
+			c.barWrites()
+		}
 		return nil
 	case midAbortConn:
 		return syscall.ECONNRESET
@@ -108,7 +115,7 @@ func (c *Conn) receiveControl(h header, body []byte) error {
 			return violation("ChRcvBuf length", len(body), 4)
 		}
 		return c.receiveGrowth(h.mid, binary.BigEndian.Uint32(body))
-	case midNote, midAckRequest, midAck:
+	case midNote, midFetch, midReturn:
 		if c.anchored != nil {
 			return c.receiveAnchored(h.mid, body)
 		}

@@ -9,7 +9,7 @@ package sdp
 func (c *Conn) canWriteShort(p []byte) bool {
 	o, e := &c.out, &c.ending
 	fits := len(p) > 0 && len(p) < unlockedCopy && len(p) <= o.maxPayload
-	writable := !e.closed && !e.gone && !e.writeShut && !c.writer.expired
+	writable := !e.closed && !e.gone && !e.writeShut && !c.writer.expired && !c.writer.barred
 	alone := !c.writer.waiting && o.open == nil && !c.zc.involved(p)
 	return fits && writable && alone && !o.gather.asked && !o.gather.active && c.win.credits() >= dataCredits
 }

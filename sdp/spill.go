@@ -118,6 +118,9 @@ func (c *Conn) spillRoom() int {
 // spilled, it covers only as many full messages as could be spilled too.
 func (c *Conn) offer() int {
 	n := c.link.Posted() - spareBuffers
+	if c.in.spill.size > 0 && c.anchored != nil {
+		return min(n, closedWindow+c.win.peerKept)
+	}
 	if c.in.spill.size > 0 && c.assuredRoom() == 0 {
 		n = min(n, closedWindow+c.spillRoom()/c.link.RecvSize())
 	}
@@ -128,6 +131,9 @@ func (c *Conn) offer() int {
 // the ticker to see whether the application is only slow.
 func (c *Conn) spillIfBlocked() {
 	in, left := &c.in, c.win.peerCredits()
+	if c.anchored != nil && (in.held.empty() || c.link.Pressure() != link.Urgent) {
+		return // a Leg's slack is the anchor's
+	}
 	if in.held.empty() {
 		if left < dataCredits && in.spill.size > 0 {
 			c.awaitBudget()

@@ -20,6 +20,8 @@ type waiter struct {
 	asleep  bool      // blocked in the link's Sleep, not on cond
 	spunAt  uint64    // activity() at the last spin
 
+	barred bool // a Leg carries none of this direction for now
+
 	expired  bool
 	deadline time.Time
 	timer    *time.Timer
@@ -56,6 +58,9 @@ func (c *Conn) interrupted(w *waiter) error {
 	if c.ending.closed {
 		return net.ErrClosed
 	}
+	if w.barred {
+		return ErrLeft
+	}
 	if w.expired {
 		return os.ErrDeadlineExceeded
 	}
@@ -74,6 +79,7 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 		l.Spin()
 		c.reclaim()
 		c.spinning = false
+		c.stoppedListening()
 		if c.zc != nil {
 			// The link leaves one message to us. If that is an offer, the peer is
 			// stuck behind it, even if our caller is about to give up.
@@ -105,7 +111,13 @@ func (c *Conn) block(w *waiter, want link.Want) {
 		c.reclaim()
 		c.count.Wakeups++
 		w.want, w.asleep = 0, false
+		c.stoppedListening()
 		return
+	}
+	if a := c.anchored; a != nil && w == &c.reader {
+		a.deaf = false // the arm that we are about to set stays up
+	} else if a != nil && a.wantsRoom {
+		c.watchStall()
 	}
 	c.armAndSend()
 	for w.want != 0 {
@@ -149,6 +161,7 @@ func (h handler) Notify() {
 	}
 	c.mu.Lock()
 	c.takeEvents()
+	c.stoppedListening()
 	c.mu.Unlock()
 }
 
@@ -156,6 +169,9 @@ func (h handler) Notify() {
 func (c *Conn) takeEvents() {
 	c.receiveAndWake()
 	c.armAndSend()
+	if c.anchored != nil {
+		c.watchUnread()
+	}
 }
 
 func (h handler) WhileIdle(f func()) {
@@ -194,7 +210,9 @@ func (c *Conn) armAndSend() {
 			c.nudgedAt = c.activity()
 			c.link.Nudge()
 		}
-		want |= c.writer.want
+		if want |= c.writer.want; c.anchored != nil {
+			want |= c.tendLeg()
+		}
 		if !c.reader.asleep {
 			want |= c.reader.want
 		}

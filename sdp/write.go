@@ -98,6 +98,10 @@ func (c *Conn) Fill(limit int, fill func([]byte) int) (int, error) {
 	defer c.wmu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.fill(limit, fill)
+}
+
+func (c *Conn) fill(limit int, fill func([]byte) int) (int, error) {
 	b, err := c.awaitRoom(limit)
 	if errors.Is(err, errGrace) {
 		err = syscall.EPIPE
@@ -217,7 +221,13 @@ func (c *Conn) awaitRoom(n int) ([]byte, error) {
 			c.count.CreditStalls++
 		}
 		c.link.Flush()
-		c.wait(&c.writer, want, true)
+		if a := c.anchored; a != nil {
+			a.wantsRoom = true
+			c.wait(&c.writer, want, true)
+			a.wantsRoom = false
+		} else {
+			c.wait(&c.writer, want, true)
+		}
 	}
 }
 
@@ -229,7 +239,7 @@ func (c *Conn) filled(n, remaining int) {
 	c.count.BytesSent += uint64(n)
 	full := o.used == len(o.open)
 	if full || remaining == 0 && !o.gather.active || o.used == headerLen {
-		c.sendOpen(remaining > 0)
+		c.sendOpen(remaining > 0 || c.anchored != nil) // a Leg seals its last send
 	}
 	if remaining == 0 && o.gather.asked {
 		c.link.Flush()
@@ -247,7 +257,8 @@ func (c *Conn) sendOpen(more bool) {
 	if o.open == nil || o.filling {
 		return
 	}
-	if o.used > headerLen && !c.ending.gone {
+	// On shared memory, a Leg can take back even what it sent too late.
+	if o.used > headerLen && (!c.ending.gone || c.anchored != nil) {
 		c.commit(o.open, midData, o.used, more)
 	}
 	o.open = nil
@@ -258,7 +269,7 @@ func (c *Conn) commit(b []byte, id mid, n int, more bool) {
 	c.win.stamp(id, n, c.offer()).put(b)
 	c.count.MessagesSent++
 	c.link.Commit(n, more)
-	if c.anchored != nil {
-		c.noteSent(id)
+	if c.anchored != nil && id == midData && n > headerLen {
+		c.noteSent()
 	}
 }

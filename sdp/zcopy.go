@@ -43,6 +43,9 @@ const (
 	// to let go of its buffer. After Close it waits closeWait.
 	cancelWait = 5 * time.Second
 
+	// legCancelWait is that for a Leg, whose anchor can take over.
+	legCancelWait = 250 * time.Millisecond
+
 	// closeLinger is how long Close waits for that, before it leaves the rest to a
 	// goroutine.
 	closeLinger = 50 * time.Millisecond
@@ -64,7 +67,7 @@ func (c *Conn) transferOf(w *waiter) *transfer {
 // stopping reports whether w's call should end as soon as it can.
 func (c *Conn) stopping(w *waiter) bool {
 	e := &c.ending
-	return e.closed || e.gone || w.expired || w == &c.writer && e.writeShut
+	return e.closed || e.gone || w.expired || w.barred || w == &c.writer && e.writeShut
 }
 
 // interruptRegistration is how a call that is not blocked on the link is woken.
@@ -163,6 +166,8 @@ func (c *Conn) limitTransfer(t *transfer) {
 	limit := cancelWait
 	if c.ending.closed {
 		limit = closeWait
+	} else if a := c.anchored; a != nil {
+		limit = min(limit, legCancelWait*a.pace)
 	}
 	at := time.Now().Add(limit)
 	if !t.giveUpAt.IsZero() && t.giveUpAt.Before(at) {
@@ -175,7 +180,11 @@ func (c *Conn) limitTransfer(t *transfer) {
 	t.giveUp = time.AfterFunc(limit, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if !t.giveUpAt.IsZero() && !time.Now().Before(t.giveUpAt) && !c.ending.gone {
+		switch {
+		case t.giveUpAt.IsZero() || time.Now().Before(t.giveUpAt) || c.ending.gone:
+		case c.anchored != nil:
+			c.cut(errNoAnswer)
+		default:
 			c.ending.err, c.ending.failed = errNoAnswer, true
 			c.stop()
 		}

@@ -150,7 +150,7 @@ func (c *Conn) onOfferIgnored() {
 	if !in.open || in.active || c.ending.closed || c.ending.gone || time.Now().Before(in.declineAt) {
 		return
 	}
-	if !c.rmu.TryLock() {
+	if c.reader.waiting || !c.rmu.TryLock() {
 		c.awaitReader() // there is a Read, which has only not had its turn
 		return
 	}

@@ -33,7 +33,7 @@ func (c *Conn) writeDirect(p []byte, remaining int) (n int, err error) {
 			k, err = c.sendUncopied(piece)
 			c.count.BytesSent += uint64(k)
 			if n += k; k > 0 && c.anchored != nil {
-				c.afterTransfer()
+				c.noteSent()
 			}
 		}
 		// If the call has been interrupted, this is what says so.

@@ -157,14 +157,24 @@ type LongSpinner interface {
 	SpinAgain() bool
 }
 
-// ReadTracker is a link that can tell how much a peer had read when it died.
+// ReadTracker is a link in shared memory, which can tell how much the peer has read.
 type ReadTracker interface {
-	// ReadMark is where the engine keeps its count of bytes read, until Close.
-	ReadMark() *uint64
+	// ReadMark is where the engine keeps its counts, until Close.
+	ReadMark() *Mark
 
-	// PeerMark, once Next has returned io.EOF, reports whether the peer went
-	// without closing the link, and its count if so.
-	PeerMark() (read uint64, died bool)
+	// PeerMark returns the peer's counts. Once Next has returned an error, it also
+	// reports whether the peer went without closing the link.
+	PeerMark() (mark Mark, died bool)
+
+	// Sent lends the message that was committed age messages before the last one. It
+	// is whole unless the peer had released it before a later Reserve. It may be nil.
+	Sent(age int) []byte
+}
+
+// Mark counts the bytes that a program has read.
+type Mark struct {
+	Read      uint64 // from the link
+	Elsewhere uint64 // from the anchor
 }
 
 // Grower is a link whose receive buffers start small.
@@ -182,4 +192,29 @@ type Remote interface {
 	// SetKeepAlive probes the peer after each idle period, and ends the link
 	// with ETIMEDOUT if it is gone. Zero turns the probes off.
 	SetKeepAlive(idle time.Duration)
+
+	// Seal is Flush, and returns a ticket for all that has been committed.
+	Seal() Ticket
+
+	// Reached reports whether the peer's host has the ticket's messages, and will give
+	// them to Next there whatever happens to the link. If not, wait for Room. It may be
+	// called after Close.
+	Reached(t Ticket) bool
+
+	// ReleaseNewest gives back the last message that Next lent, ahead of the others.
+	ReleaseNewest()
+
+	// Poll (unlocked) makes Next see every message that has reached this host. It may
+	// be called after Close.
+	Poll()
+
+	// Fail ends the link in the background. Next gives err after the last message
+	// that the peer can have had confirmed.
+	Fail(err error)
+
+	// Slowness (unlocked) is how many times slower than an ordinary server this host is.
+	Slowness() int
 }
+
+// Ticket is a place in the order of a Remote link's sends.
+type Ticket uint32

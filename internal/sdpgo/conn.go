@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"syscall"
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/sdpgo/bridge"
@@ -24,6 +23,7 @@ func newConn(c *net.TCPConn, s *stream.Stream, misses *config.Misses) conn {
 		status.NotePlain(misses.Causes())
 		return conn{misses: misses}
 	}
+	s.Expose() // programs find a *net.TCPConn's descriptor by reflection
 	listed := &listedStream{s, status.ConnRecord{
 		Source: s, Transport: s.Offered(), Local: c.LocalAddr(), Remote: c.RemoteAddr(),
 	}}
@@ -78,16 +78,4 @@ func (s *listedStream) Writev(buffers *[][]byte) (int64, error) {
 
 func (s *listedStream) FillFrom(r io.Reader) (int64, bool, error) {
 	return stream.FillFrom(s.Stream, r)
-}
-
-func (s *listedStream) SetOption(level, name, value int, set func() error) error {
-	return s.Tune(func(t *stream.Tuning) error {
-		switch [2]int{level, name} {
-		case [2]int{syscall.IPPROTO_TCP, syscall.TCP_NODELAY}:
-			t.Delay = value == 0
-		case [2]int{syscall.SOL_SOCKET, syscall.SO_RCVBUF}:
-			t.ReadBuffer = max(value, 1)
-		}
-		return set()
-	})
 }

@@ -70,9 +70,6 @@ type Stream interface {
 	SetWriteDeadline(t time.Time) error
 	SetLinger(seconds int) error
 
-	// SetOption calls set, which sets that option of the socket, and applies it to links too.
-	SetOption(level, name, value int, set func() error) error
-
 	RawControl(f func(fd uintptr)) error
 	RawRead(f func(fd uintptr) bool) error
 	RawWrite(f func(fd uintptr) bool) error

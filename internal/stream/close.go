@@ -1,229 +1,247 @@
 package stream
 
 import (
+	"errors"
+	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
 )
 
 const (
-	// ackWait is how long Close waits for the peer's process to acknowledge the last
-	// bytes on a remote link. After that they are given to the anchor.
-	ackWait = 250 * time.Millisecond
+	// partWait is how long Close waits for a remote link to confirm its last messages.
+	// The anchor then takes over.
+	partWait = 250 * time.Millisecond
 
-	// Close waits closeWait for the anchor to take them. The stream then goes on
-	// trying in the background, until orphanWait.
-	closeWait  = 2 * time.Second
-	orphanWait = 60 * time.Second
+	// Repeats come within repeatWait of a link's failure, since the peer's sends fail
+	// within a second.
+	repeatWait = 2 * time.Second
+
+	// debtWait is how long Close waits for the kernel to take bytes that a Write has counted.
+	debtWait = time.Minute
 )
 
-// CloseRead is *net.TCPConn's.
-func (s *Stream) CloseRead() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed.Load() {
-		return net.ErrClosed
-	}
-	if s.readShut = true; s.leg != nil {
-		_ = s.leg.conn.CloseRead() // the anchor has the say on errors
-	}
-	return bare(s.anchor.CloseRead())
+var (
+	errSlowToClose = errors.New("the peer did not confirm the last bytes in time")
+	errUnpaid      = fmt.Errorf("the link failed, and the peer has not taken its last bytes by TCP: %w", syscall.ETIMEDOUT)
+)
+
+// ending is what closing needs beside the machine, under mu.
+type ending struct {
+	reset    bool      // we have reset the anchor
+	failedAt time.Time // of the last link that failed
+
+	marked    bool // SO_LINGER is ours, so that an exit resets the peer
+	ownLinger int  // and this is the program's
 }
 
-// CloseWrite is *net.TCPConn's.
-func (s *Stream) CloseWrite() error {
+// SetLinger is *net.TCPConn's.
+func (s *Stream) SetLinger(seconds int) error {
 	s.mu.Lock()
-	if s.closed.Load() {
+	defer s.mu.Unlock()
+	switch {
+	case s.machine.Life != move.Open:
+		return net.ErrClosed
+	case s.ending.marked:
+		s.ending.ownLinger = seconds
+		return nil
+	}
+	return bare(s.anchor.SetLinger(seconds))
+}
+
+// markLinger keeps our mark from whoever has the descriptor.
+func (s *Stream) markLinger() {
+	e := &s.ending
+	mark := s.machine.ResetsOnExit() && s.machine.Life != move.Closed && s.exposure.controls == 0
+	// These fail only once the anchor is closed.
+	switch {
+	case mark && !e.marked:
+		e.ownLinger = host.Linger(s.socket)
+		_ = s.anchor.SetLinger(0)
+	case e.marked && !mark:
+		_ = s.anchor.SetLinger(e.ownLinger)
+	}
+	e.marked = mark
+}
+
+// reset ends the connection for all who have its socket.
+func (s *Stream) reset() {
+	if !s.ending.reset {
+		s.ending.reset = true
+		s.socket.dissolve()
+	}
+}
+
+func (s *Stream) closedError() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.machine.Life != move.Open {
+		return net.ErrClosed
+	}
+	return nil
+}
+
+// CloseRead is *net.TCPConn's. The anchor alone has its habits, so the link is left.
+func (s *Stream) CloseRead() error {
+	s.mu.Lock()
+	if s.machine.Life != move.Open {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
-	first := !s.writeShut
-	s.shutWrite()
+	s.shutReading()
 	s.mu.Unlock()
-
-	s.turn.Lock()
-	defer s.turn.Unlock()
-	o := &s.out
-	if first && o.finSent {
-		return nil // tend was quicker, and a second shutdown fails once the peer has answered
-	}
-	if l := o.link; l != nil && l.remote {
-		l.carrier.AskForAck()
-		o.probing = true
-		l.probe(true)
-		s.tend()
-		return nil
-	}
-	if len(o.owed) > 0 {
-		return nil // tend sends the FIN behind them
-	}
-	o.finSent = true
-	return bare(s.anchor.CloseWrite())
+	return bare(s.anchor.CloseRead())
 }
 
-// shutWrite ends our direction on the link, and wakes a Write. The caller holds mu.
-func (s *Stream) shutWrite() {
-	s.writeShut = true
-	s.out.shut.Store(true)
-	s.suspend(&s.writing, s.anchor.SetWriteDeadline)
-	switch l := s.leg; {
-	case l == nil:
-	case l.remote && l.moved:
-		_ = l.conn.CloseWrite() // fails only if the link has ended
-	default:
-		s.endDirection(l)
+func (s *Stream) shutReading() {
+	s.in.shut = true
+	s.feed(move.Recall, 0)
+	s.awaitUntil(s.answerWait(), func() bool { return s.machine.In.Recall != move.Asked })
+}
+
+// CloseWrite is *net.TCPConn's. Its FIN follows the bytes that are owed, in the background
+// if need be.
+func (s *Stream) CloseWrite() error {
+	s.mu.Lock()
+	switch m := s.machine; {
+	case m.Life != move.Open:
+		s.mu.Unlock()
+		return net.ErrClosed
+	case m.Broken:
+		s.mu.Unlock()
+		return syscall.ENOTCONN
+	case m.Out.End == move.Sent, s.history.links == 0:
+		// The anchor may have a greeting to settle, which must not hold mu.
+		s.machine, _ = m.Step(move.Event{Kind: move.CloseWrite})
+		s.mu.Unlock()
+		return bare(s.anchor.CloseWrite())
+	}
+	defer s.mu.Unlock()
+	s.feed(move.CloseWrite, 0)
+	if !s.awaitUntil(s.answerWait(), func() bool { return s.machine.Out.End == move.Sent }) {
+		s.feed(move.Impatient, 0)
+		time.AfterFunc(s.answerWait(), s.loseAllPatience)
+	}
+	return s.out.shutError
+}
+
+// loseAllPatience keeps a FIN from waiting for a peer that has stopped.
+func (s *Stream) loseAllPatience() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.machine.Out.End == move.Due && s.machine.Link == move.Live {
+		s.feed(move.Impatient, 0)
+		time.AfterFunc(s.answerWait(), s.loseAllPatience)
 	}
 }
 
 // Close is net.Conn's.
 func (s *Stream) Close() error {
-	s.config.Pairing.Stop()
 	s.mu.Lock()
-	if s.closed.Swap(true) {
+	if s.machine.Life != move.Open {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
-	l := s.leg
-	s.stopped = true
-	if s.detached.Load() || l == nil && s.history.links == 0 && s.in.held.Load() == 0 {
-		s.mu.Unlock()
-		return bare(s.anchor.Close())
+	if s.exposure.handled {
+		s.checkBypass()
+		s.feed(move.CloseWithHeir, 0)
+	} else {
+		s.feed(move.Close, 0)
 	}
-	s.out.shut.Store(true)
-	s.shortcut.Store(nil)
-	s.suspend(&s.reading, s.anchor.SetReadDeadline)
-	s.suspend(&s.writing, s.anchor.SetWriteDeadline)
-	if l != nil {
-		l.watch.stop(s.raw)
-		_ = l.conn.SetDeadline(longAgo)
+	var err error
+	if s.review(); s.machine.Life != move.Closed {
+		err = s.windUp()
 	}
+	closed := s.machine.Life == move.Closed
 	s.mu.Unlock()
-
-	if (l == nil || !l.remote) && !s.linger.set.Load() {
-		s.finishClose(l, func() {})
+	s.config.Pairing.Stop()
+	if !closed {
+		go s.linger()
 		return nil
 	}
-	delivered := make(chan struct{}, 1)
-	go s.finishClose(l, func() {
-		select {
-		case delivered <- struct{}{}:
-		default:
-		}
-	})
-	limit := time.NewTimer(closeWait)
-	defer limit.Stop()
-	select {
-	case <-delivered:
-	case <-limit.C:
+	if closeErr := s.letGo(); err == nil {
+		return closeErr
 	}
+	return err
+}
+
+// closeIfDue is for a caller that has tidied, under mu.
+func (s *Stream) closeIfDue() {
+	if life := s.machine.Life; life != move.Parting && life != move.Lingering {
+		return
+	}
+	// Part of a header would pass for the program's bytes.
+	if left := s.out.headerLeft; left == 0 || left == headerLen {
+		s.feed(move.Tidied, 0)
+	}
+}
+
+// windUp takes a Close as far as the process must stay for.
+func (s *Stream) windUp() error {
+	m := &s.machine
+	s.reading.suspend(s.anchor.SetReadDeadline)
+	s.writing.suspend(s.anchor.SetWriteDeadline)
+	if m.Heir {
+		s.awaitPeersRecall()
+	}
+	if s.leg != nil && !s.awaitUntil(partWait+2*s.answerWait(), func() bool { return m.Link != move.Live }) {
+		s.leg.Cut(errSlowToClose)
+	}
+	over := func() bool { return m.Life >= move.Lingering }
+	if s.awaitUntil(debtWait, func() bool { return over() || m.Link != move.Live && m.Out.Phase == move.Repeating }); !over() {
+		s.socket.growSendBuffer(len(s.out.owed))
+	}
+	if !s.awaitUntil(debtWait, over) {
+		s.feed(move.GaveUp, 0)
+		return errUnpaid
+	}
+	limit := partWait
+	if m.Heir {
+		limit = repeatWait
+	}
+	s.awaitRepeats(limit)
 	return nil
 }
 
-// finishClose calls delivered once the process may exit without losing a byte.
-func (s *Stream) finishClose(l *leg, delivered func()) {
-	if l != nil && l.remote {
-		// This also ends a zero-copy transfer that the peer does not let go of.
-		cut := time.AfterFunc(ackWait, func() { l.carrier.Cut(errSlowToClose) })
-		defer cut.Stop()
-	}
-	reset := s.hasUnread(l) || s.failure.broken.Load()
-	s.turn.Lock()
-	defer s.turn.Unlock()
-	if reset = reset || s.ownLinger() == 0; reset {
-		if l != nil {
-			l.conn.Abort()
-		}
-		_ = s.anchor.SetLinger(0)
-	} else {
-		s.deliver(l, delivered)
-	}
-	s.out.link, s.out.owed = nil, nil
-	if s.out.stopKeeping(); s.out.timer != nil {
-		s.out.timer.Stop()
-	}
-	if l != nil && !l.remote {
-		_ = l.conn.Close() // it has been aborted, or cannot fail
-	}
-	s.anchor.Close()
-	if delivered(); l != nil && l.remote {
-		_ = l.conn.Close()
-	}
-}
-
-func (s *Stream) ownLinger() int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.linger.set.Load() {
-		return s.linger.own
-	}
-	return host.Linger(s.raw)
-}
-
-// hasUnread reports whether bytes of the stream have arrived and not been read.
-// It first takes out of the anchor what is not the stream's, since the kernel
-// would reset the peer for that too.
-func (s *Stream) hasUnread(l *leg) bool {
-	s.rmu.Lock()
-	defer s.rmu.Unlock()
-	in := &s.in
-	_, _ = s.read(nil, false)
-	switch {
-	case len(in.ready) > 0:
-		return true
-	case in.ended:
-		discardInput(s.raw)
-		return false
-	case in.resuming != nil:
-		return false
-	}
-	s.mu.Lock()
-	onLink := l != nil && !l.inDone && l.carrier.State().Unread
-	s.mu.Unlock()
-	return onLink || in.link == nil && (len(in.ahead) > 0 || waiting(s.raw) > 0)
-}
-
-// deliver sees to it that the peer will get what was written. The caller holds turn.
-func (s *Stream) deliver(l *leg, delivered func()) {
-	o := &s.out
-	if l != nil && l.remote {
-		l.carrier.SendNote(link.Note{Kind: noteClosed}) // without it, the peer's next Write fails a little early
-		_ = l.conn.CloseWrite()
-		if o.link == l {
-			l.carrier.AskForAck()
-		}
-		for s.tend(); o.link == l; s.tend() {
-			<-l.changed
-		}
-		if st := l.carrier.State(); st.Unread && !st.Gone && st.Settled && l.moved && unsent(s.raw) == 0 {
-			_ = s.anchor.SetLinger(0) // they crossed our close
+// awaitRepeats ends a Close that lingers, unless that takes longer than limit. Without
+// an heir, repeats matter only while our own bytes are still in the kernel.
+func (s *Stream) awaitRepeats(limit time.Duration) {
+	m := &s.machine
+	closed := func() bool { return m.Life == move.Closed }
+	// The kernel tells nobody that its queue is empty.
+	for end, pause := time.Now().Add(limit), time.Millisecond; !closed(); pause = min(2*pause, partWait) {
+		expected := m.In.Repeats > 0 || time.Since(s.ending.failedAt) < repeatWait
+		if !expected || !m.Heir && s.socket.unsent() == 0 {
+			s.feed(move.GaveUp, 0)
+		} else if time.Now().After(end) {
 			return
 		}
+		s.awaitUntil(pause, closed)
 	}
+}
+
+func (s *Stream) linger() {
 	s.mu.Lock()
-	resumed := l != nil && l.remote && l.used() && l.cause != nil
+	s.awaitRepeats(debtWait)
+	s.feed(move.GaveUp, 0)
 	s.mu.Unlock()
-	if !resumed && len(o.owed) == 0 {
-		return
+	_ = s.letGo() // Close has returned
+}
+
+// letGo frees all that a stream has, once its machine is closed.
+func (s *Stream) letGo() error {
+	s.mu.Lock()
+	if s.policy.beat != nil {
+		s.policy.beat.Stop()
 	}
-	// The peer may be resuming too. Its bytes would draw a reset from a closed
-	// socket, which would drop ours, so the socket stays open until those have left.
-	start := time.Now()
-	for pause := firstKnock; time.Since(start) < orphanWait; pause = min(2*pause, lastTick) {
-		discardInput(s.raw)
-		if s.tend(); len(o.owed) == 0 {
-			if !o.finSent {
-				o.finSent = true
-				_ = s.anchor.CloseWrite()
-			}
-			if unsent(s.raw) == 0 || hasError(s.raw) {
-				return
-			}
-			if time.Since(start) >= ackWait {
-				delivered()
-			}
-		}
-		time.Sleep(pause)
+	if s.leg != nil {
+		s.leg.Close()
 	}
+	s.out.owed = nil
+	s.watch.stop(s.socket)
+	s.mu.Unlock()
+	return bare(s.anchor.Close())
 }

@@ -155,11 +155,22 @@ func DrainTo(c Lender, w io.Writer, readError func(error) error) (total int64, h
 		return !errors.Is(writeErr, unix.EAGAIN)
 	}
 	for {
-		switch _, err := c.Drain(func([]byte) int { return 0 }); {
+		_, err := c.Drain(func([]byte) int { return 0 })
+		copied := errors.Is(err, errNothingToLend)
+		if copied {
+			var n int
+			if n, err, writeErr = copyOnce(w, c); writeErr != nil {
+				return total + int64(n), true, writeErr
+			}
+			total += int64(n)
+		}
+		switch {
 		case errors.Is(err, io.EOF):
 			return total, true, nil
 		case err != nil:
 			return total, true, readError(err)
+		case copied:
+			continue
 		}
 		if raw.Write(move) != nil {
 			return total, false, nil

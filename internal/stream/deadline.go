@@ -4,9 +4,11 @@ import (
 	"net"
 	"os"
 	"time"
+
+	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-// deadline is the program's deadline for one direction.
+// deadline is the program's deadline for one direction, under mu.
 //
 // To wake a call that is blocked on the anchor, we suspend the direction: the
 // anchor's own deadline is put in the past. It stays there until a call next needs
@@ -17,6 +19,15 @@ type deadline struct {
 }
 
 var longAgo = time.Unix(1, 0)
+
+// suspend wakes the call that is blocked on the anchor in d's direction, or else
+// the next one.
+func (d *deadline) suspend(set func(time.Time) error) {
+	if !d.suspended {
+		d.suspended = true
+		_ = set(longAgo) // fails only once closed
+	}
+}
 
 // SetDeadline is net.Conn's.
 func (s *Stream) SetDeadline(t time.Time) error {
@@ -30,11 +41,12 @@ func (s *Stream) SetDeadline(t time.Time) error {
 func (s *Stream) SetReadDeadline(t time.Time) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed.Load() {
+	if s.machine.Life != move.Open {
 		return net.ErrClosed
 	}
-	if s.reading.at = t; s.leg != nil {
-		_ = s.leg.conn.SetReadDeadline(t) // fails only once the link has been given back
+	s.reading.at = t
+	if s.leg != nil {
+		s.leg.SetReadDeadline(t)
 	}
 	if s.reading.suspended {
 		return nil
@@ -46,25 +58,18 @@ func (s *Stream) SetReadDeadline(t time.Time) error {
 func (s *Stream) SetWriteDeadline(t time.Time) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed.Load() {
+	if s.machine.Life != move.Open {
 		return net.ErrClosed
 	}
-	if s.writing.at = t; s.leg != nil {
-		_ = s.leg.conn.SetWriteDeadline(t) // likewise
+	s.writing.at = t
+	s.wakeWaiters()
+	if s.leg != nil {
+		s.leg.SetWriteDeadline(t)
 	}
 	if s.writing.suspended {
 		return nil
 	}
 	return bare(s.anchor.SetWriteDeadline(t))
-}
-
-// suspend wakes the call that is blocked on the anchor in d's direction, or else
-// the next one. The caller holds mu.
-func (s *Stream) suspend(d *deadline, set func(time.Time) error) {
-	if !d.suspended {
-		d.suspended = true
-		_ = set(longAgo) // fails only once closed
-	}
 }
 
 // timedOut explains a timeout of the anchor. If it was a suspension, that ends,
@@ -73,7 +78,7 @@ func (s *Stream) timedOut(d *deadline, set func(time.Time) error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.closed.Load():
+	case s.machine.Life != move.Open:
 		return net.ErrClosed
 	case !d.suspended:
 		return os.ErrDeadlineExceeded
@@ -84,15 +89,21 @@ func (s *Stream) timedOut(d *deadline, set func(time.Time) error) error {
 }
 
 // interrupted returns the error that comes before any look at the stream, for a
-// call that will ask neither the anchor nor a link.
+// call that will ask neither the anchor nor a link. The caller holds mu.
 func (s *Stream) interrupted(d *deadline) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	switch {
-	case s.closed.Load():
+	case s.machine.Life != move.Open:
 		return net.ErrClosed
 	case !d.at.IsZero() && time.Until(d.at) <= 0:
 		return os.ErrDeadlineExceeded
 	}
 	return nil
+}
+
+// earlier returns t, or a deadline that comes before it.
+func earlier(t, deadline time.Time) time.Time {
+	if !deadline.IsZero() && deadline.Before(t) {
+		return deadline
+	}
+	return t
 }

@@ -2,108 +2,194 @@ package stream
 
 import (
 	"errors"
-	"io"
+	"math"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
-	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-const (
-	// A RawRead is offered up to offerLen bytes, and up to maxOffer if it keeps
-	// asking for more without taking any.
-	offerLen = 32 << 10
-	maxOffer = 128 << 10
+// detachWait is how long Detach waits for the peer to leave the link.
+const detachWait = 5 * time.Second
 
-	// detachWait is how long Detach waits for the peer to leave the link.
-	detachWait = 5 * time.Second
-)
+// exposure is what the program may have done with the descriptor, under mu.
+type exposure struct {
+	exposed bool // it may have had it
+	handled bool // we have given it, so there may be a copy
+	lent    bool // for a call that may have read from it, since we last counted
+	pinned  bool // the stream stays on the anchor for good
 
-// RawControl calls f with the anchor's descriptor. If f writes to it or shuts it
-// down, the sending direction follows it there.
-func (s *Stream) RawControl(f func(fd uintptr)) error {
-	if s.closed.Load() {
-		return net.ErrClosed
-	}
-	s.exposed.Store(true)
-	if err := s.user.Control(f); err != nil {
-		return bare(err)
-	}
+	controls, detaching int // calls that are under way
+
+	peerWatches bool // the peer's program may have had its own
+}
+
+// Expose says that the program may have the descriptor, though it has not asked us for it.
+func (s *Stream) Expose() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := s.leg
-	if s.writeShut || l == nil && s.stopped {
-		return nil
-	}
-	onLink := l != nil && l.moved && l.cause == nil
-	switch at, err := s.offsets(); {
-	case err != nil:
-	case at.Ended && onLink && l.remote:
-		s.shutWrite()
-	case at.Ended:
-		if s.anchorShut = true; l != nil && (onLink || !l.moved) {
-			s.endDirection(l)
+	s.expose()
+}
+
+func (s *Stream) expose() {
+	if !s.exposure.exposed {
+		s.exposure.exposed = true
+		if s.leg != nil {
+			s.setPatience()
 		}
-	case !onLink || at.Written == l.offset:
-	case l.remote:
-		// The bytes have taken the place where the link's would be sent again.
-		s.breakOff(errWrittenInControl)
-		l.carrier.Cut(errPinned)
-		dissolve(s.raw)
-	default:
-		s.pinSending()
-	}
-	return nil
-}
-
-var errWrittenInControl = errors.New("bytes were written inside RawConn.Control while the stream was on RDMA; use RawConn.Write")
-
-// pinSending keeps the sending direction on the anchor from now on. The caller
-// holds mu.
-func (s *Stream) pinSending() {
-	s.stopPairing()
-	switch l := s.leg; {
-	case l == nil:
-		s.history.why = &config.Unavailable{Cause: errPinned.Error()}
-	case l.remote:
-		s.recall(l, errPinned)
-	default:
-		s.quit(l, errPinned)
-		s.review()
 	}
 }
 
-// RawWrite is syscall.RawConn's Write. It moves the sending direction down for good.
+// lendDescriptor returns the RawConn through which the program gets it.
+func (s *Stream) lendDescriptor() syscall.RawConn {
+	s.expose()
+	s.exposure.handled, s.exposure.lent = true, true
+	raw, _ := s.anchor.SyscallConn() // fails only for a nil connection
+	return raw
+}
+
+// RawControl calls f with the anchor's descriptor, on which it first puts the bytes that
+// are unread. Afterwards the stream follows whatever f has done.
+func (s *Stream) RawControl(f func(fd uintptr)) error {
+	s.mu.Lock()
+	if s.machine.Life != move.Open {
+		s.mu.Unlock()
+		return net.ErrClosed
+	}
+	raw := s.lendDescriptor()
+	s.exposure.controls++
+	s.publish(s.machine)
+	if s.leg != nil {
+		s.prepareControl()
+	}
+	s.mu.Unlock()
+	defer s.endControl()
+	return bare(raw.Control(f))
+}
+
+func (s *Stream) prepareControl() {
+	m := &s.machine
+	s.review()
+	// Bytes that a Read is about to take are not there to be counted on TCP either.
+	if s.unread > 0 && s.rmu.TryLock() {
+		s.rmu.Unlock()
+		if pause := time.Now().Add(shortPatience); pause.After(s.policy.inviteAt) {
+			s.policy.inviteAt = pause
+		}
+		s.feed(move.Recall, 0)
+	}
+	s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked && !m.Out.Owes() && m.Out.Phase != move.Fetching })
+}
+
+func (s *Stream) endControl() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.leg != nil && s.machine.Life == move.Open {
+		s.checkBypass()
+		s.checkOptions()
+		if !s.machine.In.Plain() && s.rmu.TryLock() {
+			s.countForeignReads()
+			s.rmu.Unlock()
+		}
+	}
+	s.exposure.controls--
+	s.exposure.lent = true
+	s.publish(s.machine)
+	s.review()
+}
+
+// checkOptions follows the settings of the socket that a link would not honour.
+func (s *Stream) checkOptions() {
+	if !s.exposure.pinned && s.socket.changesBytes() {
+		s.pin()
+	}
+	if !s.in.shut && s.socket.readShut() {
+		s.shutReading()
+	}
+}
+
+// pin keeps both directions on the anchor from now on.
+func (s *Stream) pin() {
+	s.exposure.pinned = true
+	s.recordPin()
+	s.quitLink()
+	go s.config.Pairing.Stop()
+}
+
+// checkBypass finds out whether the program has written or shut down through the
+// descriptor. While a Write may be using the anchor, that is left to the next run's start.
+func (s *Stream) checkBypass() {
+	if phase := s.machine.Out.Phase; phase != move.OnAnchor && phase != move.Passing {
+		s.checkOffsets()
+	}
+}
+
+var errDisordered = errors.New("bytes were written on a descriptor that was kept from RawConn.Control; use RawConn.Write")
+
+func (s *Stream) checkOffsets() {
+	if !s.exposure.exposed || s.machine.Out.End == move.Sent {
+		return
+	}
+	at, err := s.offsets()
+	switch phase := s.machine.Out.Phase; {
+	case err != nil:
+	case at.Ended:
+		if failed, _ := s.socket.trouble(); failed {
+			s.feed(move.AnchorFailed, 0)
+		} else {
+			s.feed(move.Bypassed, 0)
+			s.feed(move.CloseWrite, 0)
+		}
+	case at.Written > s.out.offset():
+		s.out.written.Add(at.Written - s.out.offset())
+		s.history.sending = tcp
+		s.recordPin()
+		if s.exposure.controls == 0 && (phase == move.OnLink || phase == move.Stopping) {
+			s.hold(errDisordered)
+			s.feed(move.Disordered, 0)
+		} else {
+			s.feed(move.Bypassed, 0)
+		}
+	}
+}
+
+// countForeignReads adds to our offset what the program has read through the descriptor.
+// If we did not lend it for that, it may do so again at any time. The caller holds rmu too.
+func (s *Stream) countForeignReads() {
+	e := &s.exposure
+	if !e.exposed {
+		return
+	}
+	lent := e.lent || e.controls > 0
+	e.lent = false
+	at, err := s.offsets()
+	if err != nil || at.Read <= s.in.offset() || at.Ended && at.PeerEnded {
+		return
+	}
+	n := at.Read - s.in.offset()
+	s.takeNews() // an Up must find the offset that the machine has
+	s.in.read.Add(n)
+	s.feed(move.TookAnchor, int(min(n, math.MaxInt32)))
+	if !lent {
+		s.pin()
+	}
+}
+
+// RawWrite is syscall.RawConn's Write. If f writes, the direction stays on the anchor.
 func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
-	s.exposed.Store(true)
-	s.mu.Lock()
-	if !s.closed.Load() {
-		s.pinSending()
-	}
-	s.mu.Unlock()
-	s.turn.Lock()
-	defer s.turn.Unlock()
-	if err := s.interrupted(&s.writing); err != nil {
-		return err
-	}
-	o := &s.out
-	if o.link != nil {
-		s.leaveLink(o.link)
-	}
-	if o.shut.Load() {
-		s.tend() // a FIN may have been waiting for the greeting
-	}
 	for {
-		var err error
-		if len(o.owed) > 0 {
-			_, err = s.writeAnchor(nil)
-		} else if err = bare(s.user.Write(f)); errors.Is(err, os.ErrDeadlineExceeded) {
-			if err = s.timedOut(&s.writing, s.anchor.SetWriteDeadline); o.shut.Load() {
-				s.tend() // the FIN that CloseWrite is waiting to send, which ends f's wait
-			}
+		raw, err := s.beginRawWrite()
+		if err != nil {
+			return err
+		}
+		err = bare(raw.Write(f))
+		s.endRawWrite()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = s.timedOut(&s.writing, s.anchor.SetWriteDeadline)
 		}
 		if !errors.Is(err, errAgain) {
 			return err
@@ -111,181 +197,89 @@ func (s *Stream) RawWrite(f func(fd uintptr) bool) error {
 	}
 }
 
-// An outcome is what a caller of RawRead made of an offer.
-type outcome struct {
-	taken     int  // bytes
-	tookError bool // that came behind them
-	done      bool // what it returned
-}
-
-// RawRead is syscall.RawConn's Read. While the anchor's next bytes may not be the
-// stream's, f is given a substitute: a socket that holds those that are.
-func (s *Stream) RawRead(f func(fd uintptr) bool) error {
-	s.rmu.Lock()
-	defer s.rmu.Unlock()
-	defer s.in.publish()
-	for wait := false; ; {
-		if err := s.interrupted(&s.reading); err != nil {
-			return err
-		}
-		if s.anchorIsStream() {
-			if err := s.rawReadAnchor(f); !errors.Is(err, errAgain) {
-				return err
-			}
-			wait = false
-			continue
-		}
-		end := s.prepareOffer(wait)
-		if errors.Is(end, os.ErrDeadlineExceeded) || errors.Is(end, net.ErrClosed) {
-			return end
-		}
-		o, err := offer(s.in.ready, end, f)
-		if end != nil && !errors.Is(end, io.EOF) && !o.tookError {
-			s.hold(end)
-		}
-		if s.consumeReady(o.taken); o.done || err != nil {
-			return err
-		}
-		if end != nil || len(s.in.ready) >= maxOffer {
-			// Nothing new can come for f, so only a deadline or Close ends its wait.
-			err = bare(s.raw.Read(func(uintptr) bool { return false }))
-			if errors.Is(err, os.ErrDeadlineExceeded) {
-				_ = s.timedOut(&s.reading, s.anchor.SetReadDeadline)
-			}
-		}
-		wait = true
-	}
-}
-
-// anchorIsStream reports whether the socket holds just what the stream does.
-func (s *Stream) anchorIsStream() bool {
-	in := &s.in
-	if s.guarded.Load() || in.link != nil || in.resuming != nil || in.ended || len(in.ready)+len(in.ahead) > 0 {
-		return false
-	}
+func (s *Stream) beginRawWrite() (syscall.RawConn, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.failure.unreported == nil && !s.failure.broken.Load()
-}
-
-func (s *Stream) rawReadAnchor(f func(fd uintptr) bool) error {
-	s.exposed.Store(true)
-	guarded := false
-	err := bare(s.user.Read(func(fd uintptr) bool {
-		s.gate.Lock()
-		defer s.gate.Unlock()
-		guarded = s.guarded.Load()
-		return guarded || f(fd)
-	}))
-	switch {
-	case guarded:
-		return errAgain
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return s.timedOut(&s.reading, s.anchor.SetReadDeadline)
-	case err == nil:
-		s.noteTraffic(0)
-	}
-	return err
-}
-
-// prepareOffer adds to in.ready what has arrived, and with wait set waits until
-// that is something. It returns the stream's end, if that is what comes next.
-func (s *Stream) prepareOffer(wait bool) error {
-	in := &s.in
-	if len(in.ready) > 0 && !wait || len(in.ready) >= maxOffer {
-		return nil
-	}
-	var err error
-	if wait {
-		var first [256]byte // so that an idle stream holds no large buffer
-		var n int
-		n, err = s.read(first[:], true)
-		if in.ready = append(in.ready, first[:n]...); err == nil && n < len(first) {
-			return nil
+	raw, o := s.lendDescriptor(), &s.machine.Out
+	for s.leave(); ; s.feed(move.Impatient, 0) {
+		if err := s.interrupted(&s.writing); err != nil {
+			return nil, err
+		}
+		ready := func() bool { return o.Phase == move.OnAnchor || o.Phase == move.Left }
+		if s.awaitUntil(s.answerWait(), ready) {
+			s.feed(move.Pass, 0)
+			return raw, nil
 		}
 	}
-	if err == nil {
-		scratch := scratchPool.Get().(*scratchBuffer)
-		defer scratchPool.Put(scratch)
-		var n int
-		n, err = s.read(scratch[:offerLen], false)
-		in.ready = append(in.ready, scratch[:n]...)
+}
+
+func (s *Stream) endRawWrite() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.leg != nil && s.machine.Life == move.Open {
+		s.checkOffsets()
+		s.feed(move.Passed, 0)
+		s.review()
 	}
-	if errors.Is(err, errWouldBlock) {
-		return nil
-	}
-	return err
 }
 
 // The reasons why the descriptor cannot stand for the stream.
 var (
-	errUnreadInLink = errors.New("bytes that came by the fast path are unread, and the socket cannot give them; read them first")
+	errUnreadInLink = errors.New("bytes that came by the fast path are unread, and their writer can no longer send them by TCP; read them first")
 	errPeerStays    = errors.New("the peer has not left the fast path in time; it may be stopped")
+	errUnsettled    = errors.New("the fast path has failed, and the peer may send its last bytes again; read the next byte first")
 	errStreamBroken = errors.New("the connection has failed, and the socket would not show that")
 )
 
 // Detach moves both directions down for good, so that the anchor alone is the
 // rest of the stream. If that cannot be, it says why, and the stream still works.
 func (s *Stream) Detach() error {
-	if s.closed.Load() {
-		return net.ErrClosed
+	if err := s.closedError(); err != nil {
+		return err
 	}
-	s.catchUp()
 	if err := s.config.Pairing.Settle(); err != nil {
 		return err
 	}
-	start := time.Now()
-	for pause, first := firstKnock, true; ; pause, first = min(2*pause, lastRiskyTick), false {
-		done, err := s.leaveForGood(first)
-		switch {
-		case err != nil:
-			return err
-		case done:
-			s.detached.Store(true)
-			return nil
-		case time.Since(start) > detachWait:
-			return errPeerStays
-		}
-		time.Sleep(pause)
-		s.catchUp()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	m, e := &s.machine, &s.exposure
+	e.detaching++
+	defer func() { e.detaching-- }()
+	s.quitLink()
+	s.awaitPeersRecall()
+	s.awaitUntil(detachWait, func() bool {
+		// A Read that is under way has yet to finish with a run that has gone back.
+		tidied := m.Next(s.unread) < move.FinishRun || m.In.Phase != move.RunOver
+		return m.Life != move.Open || m.AnchorIsStream() || m.Broken || !m.In.Recalling() && !m.In.Plain() && tidied
+	})
+	switch {
+	case m.Life != move.Open:
+		return net.ErrClosed
+	case m.Broken || s.failure != nil:
+		return errStreamBroken
+	case m.AnchorIsStream():
+		s.lendDescriptor()
+		s.pin()
+		s.feed(move.Bypassed, 0)
+		return nil
+	case m.In.Recalling() || m.In.Plain():
+		return errPeerStays
+	case s.unread > 0:
+		return errUnreadInLink
 	}
+	return errUnsettled
 }
 
-// leaveForGood takes a step of Detach.
-func (s *Stream) leaveForGood(first bool) (done bool, err error) {
-	s.mu.Lock()
-	s.review()
-	l := s.leg
-	switch {
-	case s.closed.Load():
-		err = net.ErrClosed
-	case s.failure.broken.Load(), s.failure.unreported != nil:
-		err = errStreamBroken
-	case l != nil && !l.inDone && l.carrier.State().Unread, first && s.in.held.Load() > 0:
-		err = errUnreadInLink
-	case l != nil:
-		s.stopPairing()
-		s.recall(l, errPinned)
-	default:
-		s.pinSending()
-	}
-	done = s.leg == nil
-	mayOwe := (l != nil || s.history.links > 0) && s.config.Pairing.Transport().Remote()
-	s.mu.Unlock()
-	if err != nil {
-		return false, err
-	}
-	s.exposed.Store(true)
-	if s.linger.set.Load() || mayOwe {
-		if !s.turn.TryLock() {
-			return false, nil
+// awaitPeersRecall comes before the socket leaves our hands with no FIN. A peer that waits
+// on its own descriptor is about to ask for our last run back, unless it has read that.
+func (s *Stream) awaitPeersRecall() {
+	o := &s.machine.Out
+	s.awaitUntil(s.answerWait(), func() bool {
+		if o.Phase != move.Left {
+			return o.Phase == move.OnAnchor || o.Phase == move.Passing
 		}
-		defer s.turn.Unlock()
-		s.tend()
-		done = done && len(s.out.owed) == 0
-	}
-	if done && s.in.held.Load() > 0 {
-		return false, errUnreadInLink
-	}
-	return done, nil
+		_, caughtUp := s.leg.Progress()
+		return caughtUp || !s.exposure.peerWatches
+	})
+	s.feed(move.Impatient, 0)
 }

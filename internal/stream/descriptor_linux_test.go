@@ -12,6 +12,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -24,7 +25,7 @@ func resetByPeer(t *testing.T, kind string, last []byte) *Stream {
 	_, err := peer.Write(last)
 	require.NoError(t, errors.Join(err, peer.SetLinger(0), peer.Close()))
 	testenv.Eventually(t, func() error {
-		if at, err := host.TCPOffsets(s.raw, true); err != nil || !at.Ended {
+		if at, err := host.TCPOffsets(s.socket, true); err != nil || !at.Ended {
 			return errors.Join(err, errors.New("the reset has not arrived"))
 		}
 		return nil
@@ -52,7 +53,7 @@ func TestDetachDoesNotHideAReset(t *testing.T) {
 		s := resetByPeer(t, kind, nil)
 		read := s.Read
 		if s.Detach() == nil {
-			read = func(p []byte) (int, error) { return receiveNow(s.raw, p) }
+			read = s.socket.receive
 		}
 		_, err := read(make([]byte, 1))
 		require.ErrorIs(t, err, syscall.ECONNRESET)
@@ -63,12 +64,7 @@ func TestShutdownInsideControlBeforeTheMove(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r := newRig(t, kind, nil)
 		s, peer := r.ends[0], r.ends[1]
-		testenv.Eventually(t, func() error {
-			if !s.invited.Load() {
-				return errors.New("there is no link yet")
-			}
-			return nil
-		})
+		eventually(t, "a link", func() bool { return state(s).Link == move.Live })
 		require.NoError(t, s.RawControl(func(fd uintptr) { require.NoError(t, unix.Shutdown(int(fd), unix.SHUT_WR)) }))
 		together(t, func() error { return expectEOF(peer) })
 		_, err := s.Write([]byte{1})
@@ -77,21 +73,83 @@ func TestShutdownInsideControlBeforeTheMove(t *testing.T) {
 	}, "local", "remote")
 }
 
-func TestStaleInvitationMovesNothing(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
+// putOnLink writes b so that it lies unread on the link.
+func putOnLink(t *testing.T, r *rig, b []byte) {
+	r.moveUp(t)
 	s := r.ends[0]
-	s.mu.Lock()
-	s.leg = &leg{} // attached, but not ready
-	s.mu.Unlock()
-	s.invited.Store(true)
-	s.turn.Lock()
-	s.moveUp()
-	s.turn.Unlock()
-	s.mu.Lock()
-	moved := s.leg.moved
-	s.leg = nil
-	s.mu.Unlock()
-	require.False(t, moved)
+	for _, end := range r.ends {
+		end.mu.Lock()
+		end.policy.beat.Stop()
+		end.leg.SetPatience(time.Hour)
+		end.exposure.exposed = true // or the first use of the descriptor would shorten that
+		end.mu.Unlock()
+	}
+	before := s.Status().Paths[config.TCP].Sent
+	_, err := s.Write(b)
+	require.NoError(t, err)
+	require.Equal(t, before, s.Status().Paths[config.TCP].Sent)
+}
+
+func TestUnreadBytesGoBackToTheAnchor(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		for name, back := range map[string]func(*Stream){
+			"File":  func(s *Stream) { require.NoError(t, s.Detach()) },
+			"lying": func(s *Stream) { s.leg.SetPatience(time.Millisecond) },
+			"after a run that has ended": func(s *Stream) {
+				eventually(t, "Down", func() bool { return state(s).In.Phase == move.RunOver })
+				require.NoError(t, s.Detach())
+			},
+		} {
+			r, b := newRig(t, kind, nil), noise(1, 10_000)
+			putOnLink(t, r, b)
+			s := r.ends[1]
+			require.NoError(t, expect(s, b[:1234]), name)
+			if name == "after a run that has ended" {
+				cause(r.ends[0], move.Leave)
+			}
+			back(s)
+			eventually(t, name, func() bool { return state(s).In.Plain() })
+			require.NoError(t, s.anchor.SetReadDeadline(time.Time{}))
+			together(t, func() error { return expect(s.anchor, b[1234:]) })
+		}
+	}, "local", "remote")
+}
+
+func TestFileThatFailsLeavesTheStreamWhole(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		r, b := newRig(t, kind, nil), noise(1, 3000)
+		putOnLink(t, r, b[:1000])
+		cause(r.ends[0], move.Leave)
+		r.ends[0].SetDown(true)
+		_, err := r.ends[0].Write(b[1000:])
+		require.NoError(t, err)
+		require.ErrorIs(t, r.ends[1].Detach(), errUnreadInLink)
+		together(t, func() error { return expect(r.ends[1], b) })
+		require.NoError(t, r.ends[1].Detach())
+	}, "local", "remote")
+}
+
+func TestPeekSeesAcrossRuns(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		r, b := newRig(t, kind, nil), noise(1, 300)
+		putOnLink(t, r, b[:100])
+		s, got := r.ends[1], make([]byte, len(b))
+		together(t, func() error {
+			return s.RawRead(func(fd uintptr) bool {
+				if n, _, _ := unix.Recvfrom(int(fd), got, unix.MSG_PEEK); n < len(b) {
+					return false
+				}
+				n, _ := unix.Read(int(fd), got[:200])
+				return n == 200
+			})
+		}, func() error {
+			cause(r.ends[0], move.Leave)
+			_, err := r.ends[0].Write(b[100:])
+			return err
+		})
+		require.Equal(t, b, got)
+		together(t, func() error { return expect(s, b[200:]) })
+	}, "local", "remote")
 }
 
 // expiring is an anchor whose write deadline passes as each Write returns.
@@ -108,8 +166,9 @@ func (a *expiring) Write(p []byte) (int, error) {
 func TestWriteBuffersThatHasWrittenEverythingSucceeds(t *testing.T) {
 	ends := connect(t)
 	defer ends[1].Close()
+	raw, _ := ends[0].SyscallConn()
 	anchor := &expiring{Anchor: ends[0]}
-	s := New(anchor, Config{Settings: &config.Config{Log: config.Silent}, Pairing: memPairing{}, Dialed: true})
+	s := New(anchor, Config{Settings: &config.Config{Log: config.Silent}, Socket: raw, Pairing: memPairing{}, Dialed: true})
 	defer func() { require.NoError(t, s.Close()) }()
 	anchor.after = func() { _ = s.SetWriteDeadline(time.Now()) }
 	data := noise(1, scratchLen+1)

@@ -17,18 +17,21 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// A rig is both ends of a stream on a loopback connection, whose links are in memory.
+// A rig is both ends of a stream on a loopback connection, whose links are real shared
+// memory or a model of RDMA.
 type rig struct {
 	ends [2]*Stream
 
 	settings config.Config
 	config   func(n int) memlink.Config // of link n, from 0
 	pairing  atomic.Bool
+	trunk    *trunk // unless the links are remote
 
 	mu    sync.Mutex
 	links []*memlink.Pair
@@ -39,10 +42,10 @@ var kinds = map[string]struct {
 	link     memlink.Config
 	zeroCopy config.ZeroCopy
 }{
-	"local":  {link: memlink.Config{RecvSize: 1 << 10, RingBytes: 4 << 10}},
-	"remote": {link: memlink.Config{RecvSize: 1 << 10, Remote: true}},
-	"read":   {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyRead},
-	"write":  {memlink.Config{RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyWrite},
+	"local":  {},
+	"remote": {link: memlink.Config{Buffers: 24, RecvSize: 1 << 10, Remote: true}},
+	"read":   {memlink.Config{Buffers: 24, RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyRead},
+	"write":  {memlink.Config{Buffers: 24, RecvSize: 1 << 10, Remote: true, Direct: &link.Abilities{Read: true, Revoke: true, MaxRegion: 8 << 10}}, config.ZeroCopyWrite},
 }
 
 // newRig lets change alter the rig before its streams start.
@@ -52,6 +55,9 @@ func newRig(t *testing.T, kind string, change func(*rig)) *rig {
 	r := &rig{
 		settings: config.Config{Log: config.Silent, Moves: config.MoveAtOnce, ZeroCopy: k.zeroCopy, ZeroCopyThreshold: 2 << 10},
 		config:   func(int) memlink.Config { return k.link },
+	}
+	if !k.link.Remote {
+		r.trunk = newTrunk(t, &r.settings)
 	}
 	if change != nil {
 		change(r)
@@ -121,24 +127,49 @@ func (w memPairing) Traffic(int) {
 func (r *rig) pair() {
 	defer r.pairing.Store(false)
 	for _, s := range r.ends {
-		s.catchUp()
 		s.mu.Lock()
 		s.review()
-		free := s.leg == nil && !s.stopped
+		free := s.machine.MayAttach() && !s.exposure.pinned
 		s.mu.Unlock()
 		if !free {
 			return
 		}
 	}
+	for i, leg := range r.newLegs() {
+		_ = r.ends[i].Attach(Meeting{Leg: leg})
+	}
+}
+
+func (r *rig) newLegs() []*sdp.Leg {
+	if r.trunk != nil {
+		return r.trunk.newLegs()
+	}
 	r.mu.Lock()
+	defer r.mu.Unlock()
 	p := memlink.New(r.config(len(r.links)))
 	r.links = append(r.links, p)
-	r.mu.Unlock()
 	hellos := [2]sdp.Hello{sdp.NewHello(p.End(0), &r.settings), sdp.NewHello(p.End(1), &r.settings)}
-	legs := [2]*sdp.Leg{sdp.OpenLeg(p.End(0), hellos[0], hellos[1], &r.settings), sdp.OpenLeg(p.End(1), hellos[1], hellos[0], &r.settings)}
-	for i, s := range r.ends {
-		_ = s.Attach(Meeting{Leg: legs[i]})
-	}
+	return []*sdp.Leg{sdp.OpenLeg(p.End(0), hellos[0], hellos[1], &r.settings), sdp.OpenLeg(p.End(1), hellos[1], hellos[0], &r.settings)}
+}
+
+// state returns a copy of s's machine.
+func state(s *Stream) move.Machine {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.machine
+}
+
+// cause feeds s an event, as a policy would.
+func cause(s *Stream, kind move.Kind) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.feed(kind, 0)
+	s.review()
+}
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	require.Eventually(t, holds, testenv.Patience(), time.Millisecond, what)
 }
 
 // noise returns n bytes that depend only on seed.
@@ -225,7 +256,7 @@ func (r *rig) until(t *testing.T, done func() bool) {
 }
 
 func (r *rig) isUp() bool {
-	return r.ends[0].Status().Sending != config.TCP && r.ends[1].Status().Sending != config.TCP
+	return state(r.ends[0]).Out.Phase == move.OnLink && state(r.ends[1]).Out.Phase == move.OnLink
 }
 
 func (r *rig) moveUp(t *testing.T) {

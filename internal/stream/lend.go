@@ -3,6 +3,7 @@ package stream
 import (
 	"errors"
 	"io"
+	"os"
 	"sync"
 )
 
@@ -21,21 +22,28 @@ func BufferedCopy(w io.Writer, r io.Reader) (int64, error) {
 
 // Lender is a connection that lends its own buffers, as sdp.Conn describes.
 type Lender interface {
+	io.Reader
 	Fill(limit int, fill func([]byte) int) (int, error)
 	Drain(use func([]byte) int) (int, error)
 	TryDrain(use func([]byte) int) int
 	ZeroCopyForced() bool
 }
 
+// errNothingToLend is Drain's error while the next bytes are not on a link.
+var errNothingToLend = errors.New("stream: the next bytes need a Read")
+
 // Fill is sdp.Conn's on shared memory. Elsewhere it lends a buffer of its own and
 // writes that, so it may return less than fill gave it, with an error.
 func (s *Stream) Fill(limit int, fill func([]byte) int) (int, error) {
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
-	defer s.openShortcut()
-	if l := s.out.local.Load(); l != nil {
-		if n, err := l.conn.Fill(limit, fill); err == nil {
-			return n, nil
+	if leg := s.writeTo.Load(); leg != nil && !s.remote {
+		n, err := leg.Fill(limit, fill)
+		if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+			return n, err
+		}
+		if _, err := s.chooseRoute(true, true, true); n > 0 || err != nil {
+			return n, err
 		}
 	}
 	scratch := scratchPool.Get().(*scratchBuffer)
@@ -44,56 +52,42 @@ func (s *Stream) Fill(limit int, fill func([]byte) int) (int, error) {
 	if n == 0 {
 		return 0, nil
 	}
-	return s.write(scratch[:n])
+	return s.write([][]byte{scratch[:n]}, 0, n)
 }
 
-// Drain is sdp.Conn's.
+// Drain is sdp.Conn's while the direction is settled on a link.
 func (s *Stream) Drain(use func([]byte) int) (int, error) {
 	s.rmu.Lock()
-	defer s.rmu.Unlock()
-	in := &s.in
-	for len(in.ready) == 0 && in.link != nil {
-		n, err := in.link.conn.Drain(use)
-		if err != nil {
-			err = s.linkReadFailed(in.link, err)
-		}
-		if !errors.Is(err, errAgain) {
-			return n, err
+	defer s.unlockReading()
+	if leg := s.readFrom.Load(); leg != nil {
+		if n, err := leg.Drain(use); err == nil {
+			return n, nil
 		}
 	}
-	if len(in.ready) == 0 {
-		scratch := scratchPool.Get().(*scratchBuffer)
-		defer scratchPool.Put(scratch)
-		n, err := s.read(scratch[:], true)
-		if err != nil {
-			return 0, err
-		}
-		in.ready = append(in.ready, scratch[:n]...)
-	} else if err := s.interrupted(&s.reading); err != nil {
-		return 0, err
-	}
-	n := use(in.ready)
-	s.consumeReady(n)
-	return n, nil
+	return 0, errNothingToLend
 }
 
 // TryDrain is sdp.Conn's.
-func (s *Stream) TryDrain(use func([]byte) int) (n int) {
+func (s *Stream) TryDrain(use func([]byte) int) int {
 	if !s.rmu.TryLock() {
 		return 0
 	}
-	defer s.rmu.Unlock()
-	switch in := &s.in; {
-	case len(in.ready) > 0 && s.interrupted(&s.reading) == nil:
-		n = use(in.ready)
-		s.consumeReady(n)
-	case len(in.ready) == 0 && in.link != nil:
-		n = in.link.conn.TryDrain(use)
+	defer s.unlockReading()
+	if leg := s.readFrom.Load(); leg != nil {
+		return leg.TryDrain(use)
 	}
-	return n
+	return 0
+}
+
+// copyOnce copies what one Read gives.
+func copyOnce(w io.Writer, r io.Reader) (n int, readErr, writeErr error) {
+	scratch := scratchPool.Get().(*scratchBuffer)
+	defer scratchPool.Put(scratch)
+	if n, readErr = r.Read(scratch[:]); n > 0 {
+		n, writeErr = w.Write(scratch[:n])
+	}
+	return n, readErr, writeErr
 }
 
 // ZeroCopyForced is sdp.Conn's.
-func (s *Stream) ZeroCopyForced() bool {
-	return s.config.Settings.ZeroCopy.Forced() && s.config.Pairing.Transport().Remote()
-}
+func (s *Stream) ZeroCopyForced() bool { return s.config.Settings.ZeroCopy.Forced() && s.remote }

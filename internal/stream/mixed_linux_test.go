@@ -3,6 +3,7 @@ package stream
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -37,7 +40,9 @@ func writeAnyhow(s *Stream, p []byte, rng *rand.Rand) (int, error) {
 func readAnyhow(s *Stream, p []byte, rng *rand.Rand) (n int, err error) {
 	switch rng.IntN(5) {
 	case 0:
-		return s.Drain(func(b []byte) int { return copy(p, b) })
+		if n, err := s.Drain(func(b []byte) int { return copy(p, b) }); !errors.Is(err, errNothingToLend) {
+			return n, err
+		}
 	case 1:
 		failed := s.RawRead(func(fd uintptr) bool {
 			n, err = syscall.Read(int(fd), p)
@@ -68,8 +73,13 @@ func withShortDeadline(set func(time.Time) error, rng *rand.Rand, call func() (i
 func TestEveryKindOfCallWhileMoving(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		seed, _ := testenv.Seed(t)
-		r := newRig(t, kind, func(r *rig) { r.settings.Moves = config.MoveAtRandom })
+		r := newRig(t, kind, func(r *rig) {
+			cfg := r.config(0)
+			cfg.Seed, cfg.Mischief = seed, 0.05
+			r.config = func(int) memlink.Config { return cfg }
+		})
 		r.moveUp(t)
+		go r.stir(t.Context(), seed)
 		var calls []func() error
 		for i := range r.ends {
 			from, to, data := r.ends[i], r.ends[1-i], noise(seed+uint64(i), 4<<20)
@@ -100,24 +110,32 @@ func TestEveryKindOfCallWhileMoving(t *testing.T) {
 			})
 		}
 		together(t, calls...)
-	}, "local", "remote")
+		for _, s := range r.ends {
+			st := s.Status()
+			require.Positive(t, st.Paths[st.Offered].Sent)
+			require.EqualValues(t, st.Counters.BytesSent, st.Paths[st.Offered].Sent+st.Paths[config.TCP].Sent)
+		}
+	}, "local", "remote", "read", "write")
 }
 
-// A link that has been given back hears of no new deadline.
-func TestOldDeadlineDoesNotOutliveItsLink(t *testing.T) {
-	r := newRig(t, "local", nil)
-	r.moveUp(t)
-	together(t, r.exchange)
-	s := r.ends[0]
-	require.NoError(t, s.SetDeadline(longAgo))
-	s.mu.Lock()
-	l := s.leg
-	l.inDone, l.outDone = true, true
-	s.release(l)
-	// The link is closed in the background, so a call can still find it open.
-	_, err := l.conn.Write(nil)
-	s.mu.Unlock()
-	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+// stir ends runs, recalls bytes and breaks remote links at random.
+func (r *rig) stir(ctx context.Context, seed uint64) {
+	for rng := rand.New(rand.NewPCG(seed, 9)); ctx.Err() == nil; time.Sleep(time.Duration(rng.IntN(2000)) * time.Microsecond) {
+		switch s, n := r.ends[rng.IntN(2)], rng.IntN(16); {
+		case n == 0 && r.trunk == nil:
+			r.mu.Lock()
+			r.links[len(r.links)-1].Break()
+			r.mu.Unlock()
+		case n < 5:
+			cause(s, move.Recall)
+		case n < 8:
+			_ = s.RawControl(func(uintptr) {})
+		case n < 12:
+			cause(s, move.Leave)
+		default:
+			s.onSilence()
+		}
+	}
 }
 
 // As on TCP, what the peer sends after File is the copy's to read, and closing the
@@ -136,7 +154,7 @@ func TestCloseAfterDetachLeavesTheSocketAlone(t *testing.T) {
 
 		_, err = peer.Write([]byte("question"))
 		require.NoError(t, err)
-		require.Eventually(t, func() bool { return waiting(s.raw) > 0 }, testenv.Patience(), time.Millisecond)
+		require.Eventually(t, func() bool { return s.socket.waiting() > 0 }, testenv.Patience(), time.Millisecond)
 		require.NoError(t, s.Close())
 
 		answer := noise(1, 1<<20)
@@ -150,31 +168,14 @@ func TestCloseAfterDetachLeavesTheSocketAlone(t *testing.T) {
 	}, "local", "remote")
 }
 
-func TestCloseWriteSucceedsThoughItsFINLeftInTheBackground(t *testing.T) {
-	r := newRig(t, "local", func(r *rig) { r.settings.Moves = config.MoveWhenLively })
-	s, peer := r.ends[0], r.ends[1]
-	s.turn.Lock()
-	together(t, s.CloseWrite, func() error {
-		defer s.turn.Unlock()
-		for !s.out.shut.Load() {
-			time.Sleep(time.Millisecond)
-		}
-		s.tend()
-		return errors.Join(expectEOF(peer), peer.CloseWrite(), expectEOF(s))
-	})
-}
-
 func TestCleanCloseIsNoMoveDown(t *testing.T) {
 	for range 20 {
 		r := newRig(t, "remote", nil)
 		r.moveUp(t)
 		require.NoError(t, r.exchange())
 		s, peer := r.ends[0], r.ends[1]
-		s.mu.Lock()
-		l := s.leg
-		s.mu.Unlock()
 		together(t, s.Close, func() error { return errors.Join(expectEOF(peer), peer.Close()) })
-		s.onChange(l)
 		require.Len(t, s.Status().Moves, 1)
+		require.Len(t, peer.Status().Moves, 1)
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
@@ -24,18 +25,50 @@ import (
 func TestBytesAfterTheMoveStayOffTheAnchor(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r := newRig(t, kind, nil)
-		r.moveUp(t)
-		before, err := host.TCPOffsets(r.ends[0].raw, true)
+		s, b := r.ends[0], noise(1, 5000)
+		putOnLink(t, r, b)
+		together(t, func() error { return expect(r.ends[1], b) })
+		at, err := host.TCPOffsets(s.socket, true)
 		require.NoError(t, err)
-		b := noise(1, 100_000)
-		together(t, func() error { return send(r.ends[0], b, 1, 20_000) }, func() error { return expect(r.ends[1], b) })
-		after, err := host.TCPOffsets(r.ends[0].raw, true)
-		require.NoError(t, err)
-		require.Equal(t, before, after)
-		require.Equal(t, r.ends[0].out.offset, after.Written)
+		require.Equal(t, s.Status().Paths[config.TCP].Sent, at.Written)
 		st := r.ends[1].Status()
 		require.GreaterOrEqual(t, st.Paths[st.Chosen].Received, uint64(len(b)))
+	}, "local", "remote")
+}
+
+func TestSettledStreamAllocatesNothing(t *testing.T) {
+	r, b := newRig(t, "local", nil), make([]byte, 5000)
+	putOnLink(t, r, b)
+	require.NoError(t, expect(r.ends[1], b))
+	for _, size := range []int{64, len(b)} {
+		require.Zero(t, testing.AllocsPerRun(200, func() {
+			_, _ = r.ends[0].Write(b[:size])
+			_, _ = r.ends[1].Read(b)
+		}))
+	}
+	require.Equal(t, move.OnLink, state(r.ends[0]).Out.Phase)
+}
+
+func TestWriterLeavesAFullLinkAndComesBack(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		r, b := newRig(t, kind, nil), noise(1, 1<<20)
+		r.moveUp(t)
+		together(t, func() error { return send(r.ends[0], b, 1, 30_000) })
+		require.Zero(t, r.ends[1].Status().Counters.MemoryHeld>>19, "a link holds only its own buffers")
+		together(t, func() error { return expect(r.ends[1], b) })
+		r.moveUp(t)
+		require.Equal(t, 1, r.ends[0].history.links)
 	}, "local", "remote", "read", "write")
+}
+
+func TestSmallWritesThatNothingAnswersTakeTheAnchor(t *testing.T) {
+	r, b := newRig(t, "remote", nil), noise(1, 64)
+	r.moveUp(t)
+	for range oneWayScore + 1 {
+		together(t, func() error { return send(r.ends[0], b, 1, 1<<20) }, func() error { return expect(r.ends[1], b) })
+	}
+	require.NotEqual(t, move.OnLink, state(r.ends[0]).Out.Phase)
+	r.moveUp(t)
 }
 
 // converse has each end send n bytes and then finish in its own way, while it
@@ -54,7 +87,8 @@ func converse(t *testing.T, r *rig, seed uint64, n int) {
 		})
 }
 
-// The link is cut at every step: of the proof, the move, the traffic and the close.
+// Package move explores the decisions. This shows that the engine keeps the promises on
+// which they rest, wherever the link is cut.
 func TestLinkCutAtEveryStep(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		seed, _ := testenv.Seed(t)
@@ -92,94 +126,10 @@ func TestLinkCutAtEveryStep(t *testing.T) {
 	}, "remote", "read", "write")
 }
 
-func TestMovesAtRandom(t *testing.T) {
-	eachKind(t, func(t *testing.T, kind string) {
-		seed, _ := testenv.Seed(t)
-		r := newRig(t, kind, func(r *rig) {
-			r.settings.Moves = config.MoveAtRandom
-			cfg := r.config(0)
-			cfg.Mischief = 0.05
-			r.config = func(n int) memlink.Config { cfg.Seed = seed + uint64(n); return cfg }
-		})
-		for round := uint64(0); r.link(testenv.Scale(12, 3)) == nil; round++ {
-			there, back := noise(seed+round, 50_000), noise(seed-round, 50_000)
-			together(t,
-				func() error { return send(r.ends[0], there, seed+round, 12_000) }, func() error { return expect(r.ends[1], there) },
-				func() error { return send(r.ends[1], back, seed-round, 12_000) }, func() error { return expect(r.ends[0], back) })
-		}
-		converse(t, r, seed, 50_000)
-		st := r.ends[0].Status()
-		require.Positive(t, st.Paths[st.Offered].Sent)
-	}, "local", "remote", "read", "write")
-}
-
-func TestOneWayStreamComesBack(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, "remote", nil)
-	go func() { _, _ = io.Copy(io.Discard, struct{ io.Reader }{r.ends[1]}) }()
-	for n := range 2 {
-		testenv.Eventually(t, func() error {
-			if _, err := r.ends[0].Write(make([]byte, 100)); err != nil || r.link(n) != nil && r.ends[0].Status().Sending == config.RDMA {
-				return err
-			}
-			return errors.New("the stream is on TCP")
-		})
-		r.link(n).Break()
-	}
-}
-
-// die ends a stream as the kernel does when its process is killed.
-func die(s *Stream, p *memlink.Pair, cutFirst bool) {
-	s.turn.Lock() // for good, so that nothing more is sent
-	s.closed.Store(true)
-	if cutFirst {
-		p.Break()
-	}
-	s.anchor.Close()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.leg.watch.stop(s.raw)
-	s.leg.carrier.Cut(errForced)
-}
-
-func TestPeerDies(t *testing.T) {
-	b := noise(1, 50_000)
-	settled := func(t *testing.T) *rig {
-		r := newRig(t, "remote", nil)
-		r.moveUp(t)
-		together(t, func() error { return send(r.ends[0], b, 1, 5000) }, func() error { return expect(r.ends[1], b) })
-		testenv.Eventually(t, func() error {
-			if !r.ends[0].leg.carrier.State().Settled || r.ends[0].linger.set.Load() {
-				return errors.New("the bytes are not acknowledged")
-			}
-			return nil
-		})
-		return r
-	}
-	t.Run("with nothing in flight", func(t *testing.T) {
-		r := settled(t)
-		die(r.ends[0], r.link(0), false)
-		together(t, func() error { return expectEOF(r.ends[1]) })
-	})
-	t.Run("while the link is dead", func(t *testing.T) {
-		r := settled(t)
-		die(r.ends[0], r.link(0), true)
-		together(t, func() error { return endsWith(r.ends[1], syscall.ECONNRESET) })
-	})
-	t.Run("with bytes in flight", func(t *testing.T) {
-		r := settled(t)
-		s := r.ends[0]
-		s.turn.Lock()
-		s.keep(s.out.link, b) // as if the link had taken them
-		s.turn.Unlock()
-		require.Zero(t, host.Linger(s.raw))
-	})
-}
-
 func TestPeerThatMovesTwiceBreaksTheStream(t *testing.T) {
 	r := newRig(t, "local", nil)
 	r.moveUp(t)
-	require.True(t, r.ends[0].leg.carrier.SendNote(link.Note{Kind: noteUp, Offset: 1 << 40}))
+	r.ends[0].leg.PostNote(link.Note{Kind: link.NoteUp, Offset: 1 << 40})
 	for range 2 {
 		together(t, func() error { return endsWith(r.ends[1], syscall.EPROTO) })
 	}
@@ -196,7 +146,7 @@ func TestResetOfTheAnchorEndsAStreamOnALink(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r := newRig(t, kind, nil)
 		r.moveUp(t)
-		dissolve(r.ends[0].raw)
+		r.ends[0].socket.dissolve()
 		together(t, func() error { return endsWith(r.ends[1], syscall.ECONNRESET) })
 	}, "local", "remote")
 }

@@ -2,14 +2,13 @@ package stream
 
 import (
 	"errors"
-	"math/rand/v2"
 	"net"
 	"syscall"
-	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/sdp"
 )
 
@@ -75,119 +74,46 @@ type Meeting struct {
 // ErrLinkInUse says that the last link's bytes have not all been read.
 var ErrLinkInUse = errors.New("the last link is still in use")
 
-const firstKnock = 100 * time.Microsecond
-
 // Attach gives the stream a link. It owns m.Leg even if it fails.
-func (s *Stream) Attach(m Meeting) error {
-	l := &leg{
-		conn: m.Leg.Conn(), carrier: m.Leg, transport: s.Offered(), remote: m.Leg.Remote(), adapter: m.Adapter,
-		changed: make(chan struct{}, 1),
-	}
-	s.greetingSent.Store(m.Sent)
-	s.greetingReceived.Store(m.Received)
-	if err := s.attach(l); err != nil {
-		l.carrier.Cut(err)
-		go m.Leg.Close()
-		return err
-	}
-	m.Leg.OnChange(func() { s.onChange(l) })
-	for pause := firstKnock; !s.sayReady(l) && !l.carrier.State().Gone; pause = min(2*pause, lastTick) {
-		time.Sleep(pause)
-	}
-	s.onChange(l)
-	if s.config.Settings.Moves == config.MoveAtRandom {
-		s.recallAtRandom(l)
-	}
-	return nil
-}
-
-func (s *Stream) attach(l *leg) error {
-	s.catchUp()
+func (s *Stream) Attach(m Meeting) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.review()
-	switch {
-	case s.leg != nil:
-		return ErrLinkInUse
-	case s.stopped:
-		return net.ErrClosed
+	switch s.review(); {
+	case s.machine.Life != move.Open || s.machine.Broken || s.exposure.pinned:
+		err = net.ErrClosed
+	case !s.machine.MayAttach():
+		err = ErrLinkInUse
+	default:
+		err = s.watch.start(s.socket, s.onAnchorEvent)
 	}
-	if err := l.watch.start(s.raw, func() { s.onAnchorEvent(l) }); err != nil {
+	if err != nil {
+		m.Leg.Close()
 		return err
 	}
-	s.leg = l
-	s.tuning.apply(l)
-	_ = l.conn.SetReadDeadline(s.reading.at)
-	_ = l.conn.SetWriteDeadline(s.writing.at)
-	if s.readShut {
-		_ = l.conn.CloseRead()
+	s.leg, s.greeting = m.Leg, status.PathBytes{Sent: m.Sent, Received: m.Received}
+	s.history.links++
+	s.history.adapter, s.history.why = m.Adapter, nil
+	s.leg.SetReadDeadline(s.reading.at)
+	s.leg.SetWriteDeadline(s.writing.at)
+	s.leg.OnChange(s.onChange)
+	s.setPatience()
+	if s.leg.Remote() {
+		s.feed(move.AttachedRemote, 0)
+	} else {
+		s.feed(move.AttachedLocal, 0)
 	}
-	if s.writeShut || s.anchorShut {
-		s.endDirection(l)
-	}
-	return nil
-}
-
-// sayReady lets both directions use the link. It reports false if it must be repeated.
-func (s *Stream) sayReady(l *leg) bool {
-	s.gate.Lock()
-	defer s.gate.Unlock()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopped || s.down || s.leg != l {
-		l.carrier.Cut(net.ErrClosed)
-		return true
-	}
-	// A Read that is under way looks at the guard when it has its bytes.
-	l.ready = true
-	s.updateGuard()
-	l.ready = l.carrier.SendNote(link.Note{Kind: noteReady})
-	if l.ready {
-		s.invited.Store(l.invited && !l.outDone)
-		s.history.why = nil
-	}
+	s.checkOptions()
+	s.reading.suspend(s.anchor.SetReadDeadline) // so that a Read which is waiting invites the peer
+	s.moveAtRandom(s.leg)
 	s.review()
-	return l.ready
-}
-
-func (s *Stream) recallAtRandom(l *leg) {
-	longest := 20 * time.Millisecond
-	if l.remote {
-		longest = time.Second
-	}
-	time.AfterFunc(rand.N(longest>>rand.N(8)), func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.leg == l && !s.closed.Load() && !s.recall(l, errForced) {
-			s.recallAtRandom(l)
-		}
-	})
-}
-
-// stopPairing is for a caller that holds mu.
-func (s *Stream) stopPairing() {
-	if !s.stopped {
-		s.stopped = true
-		go s.config.Pairing.Stop()
-	}
-}
-
-// noteTraffic tells the pairing of a call that moved n bytes on the anchor.
-func (s *Stream) noteTraffic(n int) {
-	s.mu.Lock()
-	l := s.leg
-	usable := s.down || l != nil && l.cause == nil
-	s.mu.Unlock()
-	if !usable {
-		s.config.Pairing.Traffic(n)
-	}
+	return nil
 }
 
 // offsets are the kernel's counts, less the greeting.
 func (s *Stream) offsets() (host.Offsets, error) {
-	at, err := host.TCPOffsets(s.raw, s.config.Dialed)
-	at.Written -= min(at.Written, s.greetingSent.Load())
-	at.Arrived -= min(at.Arrived, s.greetingReceived.Load())
-	at.Read -= min(at.Read, s.greetingReceived.Load())
+	at, err := host.TCPOffsets(s.socket, s.config.Dialed)
+	at.Written -= min(at.Written, s.greeting.Sent)
+	at.Arrived -= min(at.Arrived, s.greeting.Received)
+	at.Read -= min(at.Read, s.greeting.Received)
 	return at, err
 }

@@ -3,305 +3,222 @@ package stream
 import (
 	"errors"
 	"io"
-	"math"
 	"os"
-	"slices"
 	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// inbound is the receiving direction. Its next bytes are those in ready, and then
-// those of link if that is set, or else those of ahead and the anchor.
+// inbound is what the receiving direction has beside the machine. All but the atomics
+// is under mu.
 type inbound struct {
-	ready []byte // the stream's, taken ahead of the program
-	link  *leg
-	ahead []byte // the anchor's, taken before we knew that something else comes first
+	read    atomic.Uint64 // by the program, from the anchor
+	dropped uint64        // from the anchor, as not the program's
+	heard   atomic.Bool   // the program has read since it last wrote
 
-	fetched  uint64      // bytes taken from the anchor, those in ahead included
-	resuming *resumption // the anchor's next bytes repeat a failed link's
-	ended    bool        // nothing more is the stream's, whatever the anchor gives
-	leftLink bool        // the anchor has given nothing since a link ended
+	runAt  uint64 // the anchor's offset at which the peer's run began
+	had    uint64 // the link's bytes, up to the end of that run
+	marker marker
 
-	held atomic.Int64 // len(ready) + len(ahead) after the last step, for those without rmu
+	partialSince time.Time // the anchor has had what may be the start of a header
+	blocked      bool      // a Read waits on the anchor, for more than its bytes
+	shut         bool      // by CloseRead
+	peerShut     bool      // the peer's FIN is known to be no sign of its death
 }
 
-// offset is the place on the anchor of the next byte that we have not dealt with.
-func (in *inbound) offset() uint64 { return in.fetched - uint64(len(in.ahead)) }
-
-func (in *inbound) publish() { in.held.Store(int64(len(in.ready) + len(in.ahead))) }
+// offset is the place on the anchor of its next byte.
+func (in *inbound) offset() uint64 { return in.read.Load() + in.dropped }
 
 // Read is net.Conn's.
 func (s *Stream) Read(p []byte) (n int, err error) {
 	s.rmu.Lock()
-	switch in := &s.in; {
-	case len(p) == 0:
-		if err = s.interrupted(&s.reading); errors.Is(err, os.ErrDeadlineExceeded) {
-			err = nil
-		}
-	case len(in.ready) > 0:
-		if err = s.interrupted(&s.reading); err == nil {
-			n = copy(p, in.ready)
-			s.consumeReady(n)
-		}
-	case in.link != nil && !in.link.remote:
-		if n, err = in.link.conn.Read(p); err == nil {
-			break
-		}
-		fallthrough
-	default:
-		n, err = s.read(p, true)
+	leg := s.readFrom.Load()
+	if leg != nil && len(p) > 0 {
+		n, err = leg.Read(p)
 	}
+	if n == 0 {
+		n, err = s.read(p, err)
+	}
+	s.unlockReading()
+	return n, err
+}
+
+func (s *Stream) unlockReading() {
 	s.rmu.Unlock()
-	return n, err
-}
-
-func (s *Stream) consumeReady(n int) {
-	in := &s.in
-	if in.ready = in.ready[n:]; len(in.ready) == 0 {
-		in.ready = nil
+	if s.remote && !s.in.heard.Load() {
+		s.in.heard.Store(true)
 	}
-	in.publish()
-}
-
-// read reads what follows in.ready. With an empty p it takes in only bytes that
-// are not the stream's.
-func (s *Stream) read(p []byte, wait bool) (n int, err error) {
-	in := &s.in
-	for err = errAgain; errors.Is(err, errAgain); {
-		switch {
-		case in.link != nil:
-			n, err = s.readLink(in.link, p, wait)
-		case in.ended:
-			if err = s.interrupted(&s.reading); err == nil && len(p) > 0 {
-				err = s.reportOr(io.EOF)
-			}
-		case in.resuming != nil:
-			err = s.skipRepeated(wait)
-		default:
-			n, err = s.readAnchor(p, wait)
-		}
-	}
-	if in.held.Load() != 0 || len(in.ahead) > 0 {
-		in.publish()
-	}
-	return n, err
-}
-
-// catchUp takes in the bytes that are not the stream's, for a program that is not
-// reading. One that is reading does so by itself.
-func (s *Stream) catchUp() {
-	if s.rmu.TryLock() {
-		_, _ = s.read(nil, false) // errors stay for the program
-		s.rmu.Unlock()
+	if s.untidy.Load() {
+		s.onChange()
 	}
 }
 
-func (s *Stream) readLink(l *leg, p []byte, wait bool) (int, error) {
-	if !wait {
-		if st := l.carrier.State(); !st.Unread && (st.EOF || st.Gone) {
-			return 0, s.afterLink(l)
-		} else if !st.Unread || len(p) == 0 {
-			return 0, errWouldBlock
-		}
-	}
-	n, err := l.conn.Read(p)
-	if err != nil {
-		return 0, s.linkReadFailed(l, err)
-	}
-	if s.linger.set.Load() {
-		s.tendIfFree() // the message may have acknowledged ours
-	}
-	return n, nil
-}
-
-func (s *Stream) linkReadFailed(l *leg, err error) error {
-	if stop := s.interrupted(&s.reading); stop != nil {
-		return stop
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return err
-	}
-	return s.afterLink(l)
-}
-
-// afterLink decides what follows the link's last byte.
-func (s *Stream) afterLink(l *leg) error {
-	in := &s.in
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch st := l.carrier.State(); {
-	case st.Unread:
-		return errAgain
-	case !st.EOF && !st.Gone:
-		return io.EOF // after CloseRead
-	case l.remote && !st.EOF:
-		in.resuming = newResumption(l, st.Err)
-	default:
-		in.ended, l.inDone = l.remote, true
-	}
-	in.link, in.leftLink = nil, true
-	s.review()
-	return errAgain
-}
-
-func (s *Stream) readAnchor(p []byte, wait bool) (int, error) {
-	in := &s.in
-	if s.guarded.Load() {
-		room, err := s.lookAhead()
-		if err != nil {
-			return 0, err
-		}
-		p = p[:min(uint64(len(p)), room)]
-	}
+// read goes on from a fast path that has given nothing but err.
+func (s *Stream) read(p []byte, err error) (int, error) {
 	if len(p) == 0 {
-		return 0, errWouldBlock
-	}
-	n, err := s.fetch(p, wait)
-	if s.guarded.Load() {
-		// The peer may have moved while we waited, and even have come back.
-		room, l := s.untilMove(n)
-		if uint64(n) > room {
-			in.ahead = slices.Concat(p[room:n], in.ahead)
-			n = int(room)
-		}
-		if n == 0 && room == 0 {
-			if anchorFailed(err) {
-				s.hold(err)
-			}
-			return 0, errAgain
-		}
-		if l != nil && errors.Is(err, io.EOF) {
-			return 0, s.awaitMove(l, wait)
-		}
-	}
-	switch {
-	case n > 0:
-		s.history.received.Add(uint64(n))
-		s.noteTraffic(n)
-		if in.leftLink {
-			in.leftLink = false
-			s.receivingMovedDown()
-		}
-	case errors.Is(err, io.EOF):
-		in.ended = s.failure.broken.Load()
-		err = s.reportOr(err)
-	}
-	return n, err
-}
-
-// lookAhead returns how many of the anchor's next bytes are the stream's, as far
-// as we know. If there are none, it deals with what comes first.
-func (s *Stream) lookAhead() (uint64, error) {
-	if room, _ := s.untilMove(0); room > 0 {
-		return room, nil
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if l := s.leg; l != nil && !l.inDone {
-		s.in.link = l
-	}
-	return 0, errAgain
-}
-
-// untilMove returns the distance to the peer's move, from the start of the last
-// fetch, which gave n bytes. If the peer may yet tell of a move that came before
-// what the anchor shows now, it returns the link on which it would.
-func (s *Stream) untilMove(n int) (room uint64, unsure *leg) {
-	in := &s.in
-	if s.exposed.Load() {
-		if at, err := s.offsets(); err == nil && at.Read > in.fetched {
-			s.history.received.Add(at.Read - in.fetched)
-			in.fetched = at.Read
-		}
-	}
-	from := in.offset() - uint64(n)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.review()
-	switch l := s.leg; {
-	case l == nil || l.inDone || !l.ready:
-	case !l.peerMoved && l.remote && !s.readShut:
-		return math.MaxUint64, l
-	case !l.peerMoved:
-	case from <= l.peerOffset:
-		return l.peerOffset - from, nil
-	case l.remote:
-		// The news came after the bytes that the peer has sent again in its place.
-		l.inDone = true
-		l.carrier.Cut(errPeerMovedDown)
-		s.review()
-	default:
-		s.breach(l, "the peer moved at an offset that has been read")
-	}
-	return math.MaxUint64, nil
-}
-
-// awaitMove is for the end of the anchor, which may have overtaken the link.
-func (s *Stream) awaitMove(l *leg, wait bool) error {
-	l.probe(true)
-	if !wait {
-		return errWouldBlock
-	}
-	_, err := l.conn.Drain(func([]byte) int { return 0 })
-	if stop := s.interrupted(&s.reading); stop != nil {
-		return stop
+		return 0, s.closedError()
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return err
+		return 0, err
 	}
-	return errAgain
-}
-
-// fetch takes the anchor's next bytes. A broken stream ends with those that have
-// arrived.
-func (s *Stream) fetch(p []byte, wait bool) (n int, err error) {
-	in := &s.in
-	if len(in.ahead) == 0 {
-		return s.receive(p, wait)
-	}
-	if wait {
-		if err := s.interrupted(&s.reading); err != nil {
-			return 0, err
+	for {
+		from, err := s.locate(true)
+		n := 0
+		if err == nil {
+			n, err = s.readSource(from, p)
+		}
+		if errors.Is(err, io.EOF) {
+			return 0, s.endError()
+		} else if !errors.Is(err, errAgain) {
+			return n, err
 		}
 	}
-	n = copy(p, in.ahead)
-	if in.ahead = in.ahead[n:]; len(in.ahead) == 0 {
-		in.ahead = nil
-	}
-	return n, nil
 }
 
-// receive reads the socket.
-func (s *Stream) receive(p []byte, wait bool) (n int, err error) {
-	switch broken := s.failure.broken.Load(); {
-	case broken:
-		if err = s.interrupted(&s.reading); err == nil {
-			if n, err = receiveNow(s.raw, p); err != nil {
-				err = io.EOF
-			}
+// A source is where the stream's next bytes are.
+type source struct {
+	leg *sdp.Leg
+
+	// Without a leg, these many wait on the anchor. Zero means whatever that gives.
+	count int
+}
+
+func (s *Stream) readSource(from source, p []byte) (n int, err error) {
+	switch {
+	case from.leg != nil:
+		n, err = from.leg.Read(p)
+		return n, s.tookFromLink(err)
+	case from.count > 0:
+		n, err = s.socket.receive(p[:min(len(p), from.count)])
+		if errors.Is(err, errWouldBlock) {
+			err = errAgain // the program has read them through the descriptor
 		}
-	case !wait:
-		n, err = receiveNow(s.raw, p)
 	default:
 		n, err = s.anchor.Read(p)
 		if err = bare(err); errors.Is(err, os.ErrDeadlineExceeded) {
 			err = s.timedOut(&s.reading, s.anchor.SetReadDeadline)
 		}
 	}
-	s.in.fetched += uint64(n)
+	if n > 0 {
+		s.tookFromAnchor(n)
+	}
 	return n, err
 }
 
-// fetchAhead adds to in.ahead up to n bytes that may not be the stream's. An error
-// of the anchor is held for the program, and counts as its end.
-func (s *Stream) fetchAhead(n int, wait bool) error {
-	in := &s.in
-	have := len(in.ahead)
-	buf := slices.Grow(in.ahead, n)[:have+n]
-	n, err := s.receive(buf[have:], wait)
-	in.ahead = buf[:have+n]
-	if anchorFailed(err) {
-		s.hold(err)
-		return io.EOF
+// tookFromLink follows a call of the Leg that ended with err, and returns the stream's error.
+func (s *Stream) tookFromLink(err error) error {
+	if err == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.feed(move.TookLink, 0)
+	} else if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return errAgain
 	}
 	return err
+}
+
+func (s *Stream) tookFromAnchor(n int) {
+	if s.linkless.Load() {
+		s.in.read.Add(uint64(n))
+		s.config.Pairing.Traffic(n)
+		return
+	}
+	s.mu.Lock()
+	s.countFromAnchor(n)
+	wanted := s.wantsLink()
+	s.mu.Unlock()
+	if wanted {
+		s.config.Pairing.Traffic(n)
+	}
+}
+
+// countFromAnchor is for a caller that holds mu.
+func (s *Stream) countFromAnchor(n int) {
+	s.in.read.Add(uint64(n))
+	s.feed(move.TookAnchor, n)
+	if s.leg != nil {
+		s.leg.ReadElsewhere(n)
+	}
+}
+
+// errAwaitAnswer holds up even a Read that would not wait for bytes.
+var errAwaitAnswer = errors.New("stream: the next bytes are changing their path")
+
+// locate finds the next bytes. It waits for those on the anchor, but leaves it to the
+// caller to wait on a link or on a plain anchor. The caller holds rmu.
+func (s *Stream) locate(wait bool) (source, error) {
+	if s.linkless.Load() {
+		return source{}, nil
+	}
+	var (
+		from source
+		err  error
+	)
+	look := func(uintptr) bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.in.blocked = false
+		from, err = s.look()
+		s.in.blocked = errors.Is(err, errAwaitAnswer) || wait && errors.Is(err, errWouldBlock)
+		return !s.in.blocked
+	}
+	for {
+		if s.socket.Read(look) == nil {
+			return from, err
+		}
+		if err := s.timedOut(&s.reading, s.anchor.SetReadDeadline); !errors.Is(err, errAgain) {
+			return source{}, err
+		}
+	}
+}
+
+// look is one try of locate, under mu.
+func (s *Stream) look() (source, error) {
+	task, seen := s.tidy(true)
+	if s.invite() {
+		task, seen = s.tidy(true)
+	}
+	m := s.machine
+	switch {
+	case m.Life != move.Open:
+		return source{}, s.interrupted(&s.reading)
+	case task == move.AwaitAnswer:
+		return source{}, errAwaitAnswer
+	case task == move.ReadLink && (s.unread > 0 || !s.in.shut):
+		return source{leg: s.leg}, nil
+	case m.In.Plain() && !m.Broken:
+		return source{}, nil
+	case task == move.ReadAnchor && seen.count > 0 && m.In.Before > 0:
+		return source{count: min(seen.count, m.In.Before)}, nil
+	case task == move.ReadAnchor && seen.count > 0:
+		return source{count: seen.count}, nil
+	case m.Broken || seen.ended || s.in.shut:
+		return source{}, io.EOF
+	}
+	return source{}, errWouldBlock
+}
+
+// deathWait is how long a FIN may come ahead of the news that its sender has died.
+const deathWait = 50 * time.Millisecond
+
+// endError is what a Read gives at the end of the anchor. If the peer has died with our
+// bytes unread on shared memory, that is a reset.
+func (s *Stream) endError() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	harmless := func() bool {
+		if s.machine.Link != move.Live || s.remote || s.in.peerShut || s.in.shut {
+			return true
+		}
+		_, caughtUp := s.leg.Progress()
+		return caughtUp
+	}
+	// A peer that reads tells nobody.
+	for end := time.Now().Add(deathWait); !harmless() && time.Now().Before(end); {
+		s.awaitUntil(time.Millisecond, harmless)
+	}
+	s.in.peerShut = true
+	return s.reportOr(io.EOF)
 }

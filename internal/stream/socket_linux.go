@@ -3,6 +3,7 @@ package stream
 import (
 	"errors"
 	"io"
+	"math"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -10,11 +11,11 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 )
 
-// These reach the anchor without waiting, and whatever its deadlines are.
+// socket reaches the anchor without waiting, and whatever its deadlines are.
+type socket struct{ syscall.RawConn }
 
-// withoutWaiting runs a system call on the anchor.
-func withoutWaiting(raw syscall.RawConn, call func(fd int) (int, error)) (n int, err error) {
-	if ctlErr := raw.Control(func(fd uintptr) { n, err = call(int(fd)) }); ctlErr != nil {
+func (s socket) call(f func(fd int) (int, error)) (n int, err error) {
+	if ctlErr := s.Control(func(fd uintptr) { n, err = f(int(fd)) }); ctlErr != nil {
 		return 0, bare(ctlErr)
 	}
 	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
@@ -23,9 +24,9 @@ func withoutWaiting(raw syscall.RawConn, call func(fd int) (int, error)) (n int,
 	return max(n, 0), err
 }
 
-func receiveNow(raw syscall.RawConn, p []byte) (int, error) {
-	n, err := withoutWaiting(raw, func(fd int) (int, error) {
-		n, _, err := unix.Recvfrom(fd, p, unix.MSG_DONTWAIT)
+func (s socket) recv(p []byte, flags int) (int, error) {
+	n, err := s.call(func(fd int) (int, error) {
+		n, _, err := unix.Recvfrom(fd, p, flags|unix.MSG_DONTWAIT)
 		return n, err
 	})
 	if n == 0 && err == nil {
@@ -34,38 +35,93 @@ func receiveNow(raw syscall.RawConn, p []byte) (int, error) {
 	return n, err
 }
 
-func sendNow(raw syscall.RawConn, p []byte) (int, error) {
-	return withoutWaiting(raw, func(fd int) (int, error) {
+func (s socket) receive(p []byte) (int, error) { return s.recv(p, 0) }
+
+// untouched is the buffer of a call with MSG_TRUNC, to which TCP copies nothing.
+var untouched [256 << 10]byte
+
+// count returns what a large read would, but leaves the bytes. It takes an error.
+func (s socket) count() (int, error) { return s.recv(untouched[:], unix.MSG_PEEK|unix.MSG_TRUNC) }
+
+// peek and discard leave an error in place.
+func (s socket) peek(p []byte) (n int) {
+	if len(p) > 0 && s.hasBytes() {
+		n, _ = s.recv(p, unix.MSG_PEEK)
+	}
+	return n
+}
+
+// discard drops up to n bytes, which must be there.
+func (s socket) discard(n int) int {
+	n, _ = s.recv(untouched[:min(n, len(untouched))], unix.MSG_TRUNC)
+	return n
+}
+
+func (s socket) hasBytes() bool {
+	failed, _ := s.trouble()
+	return !failed || s.waiting() > 0
+}
+
+func (s socket) send(p []byte) (int, error) {
+	return s.call(func(fd int) (int, error) {
 		return unix.SendmsgN(fd, p, nil, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
 	})
 }
 
-// waiting counts the bytes that a read would give.
-func waiting(raw syscall.RawConn) int {
-	n, _ := withoutWaiting(raw, func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCINQ) })
+// waiting counts the bytes that have arrived.
+func (s socket) waiting() int {
+	n, _ := s.call(func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCINQ) })
 	return n
 }
 
-// unsent counts the bytes that the peer's kernel has not acknowledged.
-func unsent(raw syscall.RawConn) int {
-	n, _ := withoutWaiting(raw, func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCOUTQ) })
-	return n
-}
-
-// hasError reports whether the connection has failed. It leaves the error in place.
-func hasError(raw syscall.RawConn) bool { return host.Poll(raw, 0)&unix.POLLERR != 0 }
-
-// discardInput drops the bytes that are waiting now.
-func discardInput(raw syscall.RawConn) {
-	scratch := scratchPool.Get().(*scratchBuffer)
-	defer scratchPool.Put(scratch)
-	for left := waiting(raw); left > 0; {
-		n, err := receiveNow(raw, scratch[:])
-		if left -= n; err != nil {
-			return
-		}
+// unsent counts the bytes that the peer's kernel has not acknowledged, and may yet.
+func (s socket) unsent() int {
+	n, _ := s.call(func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCOUTQ) })
+	if failed, _ := s.trouble(); failed {
+		return 0
 	}
+	return n
 }
 
-// dissolve resets the connection and keeps the socket.
-func dissolve(raw syscall.RawConn) { _ = raw.Control(host.Dissolve) }
+// trouble leaves the error in place.
+func (s socket) trouble() (failed, hungUp bool) {
+	events := host.Poll(s, 0)
+	return events&unix.POLLERR != 0, events&unix.POLLHUP != 0
+}
+
+func (s socket) peerEnded() bool {
+	at, err := host.TCPOffsets(s, false)
+	return err == nil && at.PeerEnded
+}
+
+// readShut reports whether our own end has shut its reading down.
+func (s socket) readShut() bool {
+	return host.Poll(s, unix.POLLRDHUP)&unix.POLLRDHUP != 0 && !s.peerEnded()
+}
+
+// changesBytes reports whether the socket has an option that acts on the bytes which pass
+// it: on when they wake a reader, on what a peek gives, on their rate, or on their form.
+func (s socket) changesBytes() (changes bool) {
+	_ = s.Control(func(fd uintptr) {
+		beyond := func(name, usual int) bool {
+			value, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, name)
+			return err == nil && value > usual
+		}
+		protocol, _ := unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_ULP)
+		changes = beyond(unix.SO_RCVLOWAT, 1) || beyond(unix.SO_PEEK_OFF, -1) || beyond(unix.SO_MAX_PACING_RATE, -1) || protocol == "tls"
+	})
+	return changes
+}
+
+// growSendBuffer makes room for n more bytes, as far as the host allows.
+func (s socket) growSendBuffer(n int) {
+	size := min(s.unsent()+n+scratchLen, math.MaxInt32/2)
+	_ = s.Control(func(fd uintptr) {
+		if unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, size)
+		}
+	})
+}
+
+// dissolve resets the connection and keeps the socket, on which every read then fails.
+func (s socket) dissolve() { _ = s.Control(host.Dissolve) }

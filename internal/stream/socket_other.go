@@ -8,25 +8,34 @@ import (
 	"syscall"
 )
 
-// Off Linux there is no Way, and so no Stream.
+// Off Linux there is no Pairing, and so no Stream.
 
-func receiveNow(syscall.RawConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
-func sendNow(syscall.RawConn, []byte) (int, error)    { return 0, errors.ErrUnsupported }
-func waiting(syscall.RawConn) int                     { return 0 }
-func unsent(syscall.RawConn) int                      { return 0 }
-func hasError(syscall.RawConn) bool                   { return false }
-func discardInput(syscall.RawConn)                    {}
-func dissolve(syscall.RawConn)                        {}
+type socket struct{ syscall.RawConn }
 
-func offer([]byte, error, func(uintptr) bool) (outcome, error) {
-	return outcome{}, errors.ErrUnsupported
-}
+func (socket) receive([]byte) (int, error) { return 0, errors.ErrUnsupported }
+func (socket) send([]byte) (int, error)    { return 0, errors.ErrUnsupported }
+func (socket) count() (int, error)         { return 0, errors.ErrUnsupported }
+func (socket) peek([]byte) int             { return 0 }
+func (socket) discard(int) int             { return 0 }
+func (socket) waiting() int                { return 0 }
+func (socket) unsent() int                 { return 0 }
+func (socket) trouble() (bool, bool)       { return false, false }
+func (socket) peerEnded() bool             { return false }
+func (socket) readShut() bool              { return false }
+func (socket) changesBytes() bool          { return false }
+func (socket) growSendBuffer(int)          {}
+func (socket) dissolve()                   {}
+
+var errNoSubstitute = errors.ErrUnsupported
+
+func offer([]byte, func(uintptr) bool) (outcome, error)   { return outcome{}, errNoSubstitute }
+func offerLast(bool, func(uintptr) bool) (outcome, error) { return outcome{}, errNoSubstitute }
 
 type watch struct{}
 
-func (watch) start(syscall.RawConn, func()) error { return errors.ErrUnsupported }
-func (watch) includeInput(syscall.RawConn)        {}
-func (watch) stop(syscall.RawConn)                {}
+func (watch) start(socket, func()) error { return errors.ErrUnsupported }
+func (watch) want(socket, bool, bool)    {}
+func (watch) stop(socket)                {}
 
 // FillFrom leaves all of r to the caller.
 func FillFrom(Lender, io.Reader) (int64, bool, error) { return 0, false, nil }

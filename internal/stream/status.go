@@ -2,36 +2,54 @@ package stream
 
 import (
 	"cmp"
-	"errors"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/internal/status"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
-// maxMoves is how many of its latest moves a stream remembers.
-const maxMoves = 16
+var _ status.Anchored = (*Stream)(nil)
 
-// history is what Status needs. All but the atomics is under mu.
+const (
+	tcp = config.TCP
+
+	// maxMoves is how many of its latest moves a stream remembers.
+	maxMoves = 16
+)
+
+// The causes of a move to TCP that are no failure.
+var (
+	errDown       = &config.Unavailable{Cause: status.CauseDown}
+	errPinned     = &config.Unavailable{Cause: "the program uses the socket's descriptor"}
+	errPeerDown   = &config.Unavailable{Cause: "an operator has put the peer on TCP"}
+	errPeerPinned = &config.Unavailable{Cause: "the peer's program uses its socket's descriptor"}
+)
+
+const (
+	causeLying     = "bytes lay unread, and the program may be waiting on the descriptor"
+	causePeerLying = "bytes lay unread, and the peer's program may be waiting on its descriptor"
+)
+
+// history is what Status needs, under mu. A direction counts as on its link through a
+// beat, and moves are only the changes that last.
 type history struct {
-	sent, received atomic.Uint64 // on the anchor
-
 	sending, receiving config.Transport
 	why                error
 	adapter            string
 	moves              []status.Move
 
-	links int             // that have been given back
-	past  status.Counters // their sum
+	links    int              // that have been attached
+	past     status.Counters  // the sum of those that have been given back
+	wentBack status.PathBytes // from a link to the anchor
 }
 
-func (h *history) retire(l *leg) {
-	n := l.conn.Counters()
+func (h *history) retire(leg *sdp.Leg) {
+	n := leg.Counters()
 	n.MemoryHeld = 0
 	h.past.Add(n)
-	h.links++
 }
 
 // Offered is Status().Offered.
@@ -47,21 +65,18 @@ func (s *Stream) Traffic() status.Traffic {
 	return s.traffic()
 }
 
-func (s *Stream) linkCounters() status.Counters {
-	n := s.history.past
-	if s.leg != nil {
-		n.Add(s.leg.conn.Counters())
-	}
-	return n
-}
-
 func (s *Stream) traffic() status.Traffic {
 	h := &s.history
-	t := status.Traffic{Sending: h.sending, Receiving: h.receiving, Counters: s.linkCounters()}
-	t.Paths[s.Offered()] = status.PathBytes{Sent: t.Counters.BytesSent, Received: t.Counters.BytesReceived}
-	t.Paths[config.TCP] = status.PathBytes{Sent: h.sent.Load(), Received: h.received.Load()}
-	t.Counters.BytesSent += t.Paths[config.TCP].Sent
-	t.Counters.BytesReceived += t.Paths[config.TCP].Received
+	t := status.Traffic{Sending: h.sending, Receiving: h.receiving, Counters: h.past}
+	if s.leg != nil {
+		t.Counters.Add(s.leg.Counters())
+	}
+	n := &t.Counters
+	onLinks := status.PathBytes{Sent: n.BytesSent - min(h.wentBack.Sent, n.BytesSent), Received: n.BytesReceived - h.wentBack.Received}
+	n.BytesSent += s.out.written.Load()
+	n.BytesReceived = onLinks.Received + s.in.read.Load()
+	t.Paths[s.Offered()] = onLinks
+	t.Paths[tcp] = status.PathBytes{Sent: n.BytesSent - onLinks.Sent, Received: n.BytesReceived - onLinks.Received}
 	return t
 }
 
@@ -70,95 +85,113 @@ func (s *Stream) Status() status.Stream {
 	why := s.config.Pairing.Why()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	chosen, h := s.Offered(), &s.history
-	why = cmp.Or(h.why, why)
-	if why != nil {
-		chosen = config.TCP
-	}
+	h := &s.history
 	st := status.Stream{
-		Chosen: chosen, Offered: s.Offered(), Why: why,
+		Chosen: s.Offered(), Offered: s.Offered(), Why: cmp.Or(h.why, why),
 		Adapter: h.adapter, Moves: slices.Clone(h.moves), Traffic: s.traffic(),
 	}
-	if s.down {
-		st.Chosen, st.Why = config.TCP, &config.Unavailable{Cause: errDown.Error()}
+	if s.policy.down {
+		st.Why = errDown
+	}
+	if st.Why != nil {
+		st.Chosen = tcp
 	}
 	return st
 }
 
-var errDown = errors.New(status.CauseDown)
-
-// SetDown makes a Stream a status.Anchored.
-func (s *Stream) SetDown(down bool) {
+// Unread counts the bytes that have arrived on either path and not been read.
+func (s *Stream) Unread() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.down = down; down && s.leg != nil && !s.closed.Load() {
-		s.recall(s.leg, errDown)
-	}
+	s.review()
+	return max(s.socket.waiting()-s.machine.In.Repeats, 0) + s.unread
 }
 
-// movedUp records the first of a leg's two moves. The caller holds mu, as for all below.
-func (s *Stream) movedUp(l *leg) {
-	if l.moved && l.peerMoved || l.cause != nil {
+// recordUp is for a direction whose run begins. The caller holds mu, as for all below.
+func (s *Stream) recordUp(direction *config.Transport) {
+	if *direction != tcp || s.machine.In.Recalling() && direction == &s.history.receiving {
 		return
 	}
-	cause := "the connection is in use"
-	if s.history.links > 0 {
-		cause = "a link works again"
+	*direction = s.Offered()
+	if s.history.links > 1 {
+		s.record(s.Offered(), "a link works again")
+	} else {
+		s.record(s.Offered(), "the connection is in use")
 	}
-	s.history.adapter = l.adapter
-	s.record(l.transport, cause)
 }
 
-// movedDown records that our direction leaves l, and on a remote link both.
-func (s *Stream) movedDown(l *leg, cause error) {
+// recordDown is for the end of the peer's run.
+func (s *Stream) recordDown(why reason) {
+	s.in.peerShut = s.in.peerShut || why == forShutdown
+	if why == forNow {
+		s.history.receiving = tcp
+	}
+}
+
+func (s *Stream) recordInvitation() {
+	if h := &s.history; h.why == errPeerDown { //nolint:errorlint // it is never wrapped
+		h.why = nil
+	}
+}
+
+// recordRecall is for one from the peer.
+func (s *Stream) recordRecall(why reason) {
 	h := &s.history
-	if l.cause = cause; s.closed.Load() && l.carrier.Acked() == l.conn.Counters().BytesSent {
-		return // the link has carried all that it had to
+	switch why {
+	case forShutdown:
+		return
+	case forLying:
+		s.record(tcp, causePeerLying)
+	case forDescriptor:
+		s.recordLasting(errPeerPinned)
+	case forOperator:
+		s.recordLasting(errPeerDown)
 	}
-	if h.sending = config.TCP; l.remote {
-		h.receiving = config.TCP
-	}
-	why := &config.Unavailable{Cause: "the link failed", Err: cause}
-	for _, chosen := range [...]error{errPeerMovedDown, errPeerRecalled, errPeerPinned, errPinned, errSlowToClose, errForced, errDown} {
-		if errors.Is(cause, chosen) {
-			why = &config.Unavailable{Cause: cause.Error()}
-		}
-	}
-	if !s.closed.Load() && !errors.Is(cause, errForced) && !errors.Is(cause, errDown) && !errors.Is(cause, errPeerRecalled) {
-		h.why = why
-	}
-	if l.used() {
-		s.record(config.TCP, why.Error())
+	h.sending = tcp
+}
+
+func (s *Stream) recordOwnRecall() {
+	switch s.recallReason() {
+	case forLying:
+		s.record(tcp, causeLying)
+	case forOperator:
+		s.record(tcp, errDown.Cause)
 	}
 }
 
-// receivingMovedDown is for bytes that come on the anchor after a link has ended.
-// It takes mu itself.
-func (s *Stream) receivingMovedDown() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	h := &s.history
-	if l := s.leg; l != nil && l.peerMoved && !l.inDone {
-		return // the peer is on the next link already
-	}
-	if h.receiving = config.TCP; len(h.moves) > 0 && h.moves[len(h.moves)-1].To != config.TCP {
-		s.record(config.TCP, errPeerMovedDown.Error())
+func (s *Stream) recordPin() { s.recordLasting(errPinned) }
+
+// recordFailure passes over a link that ends only because the connection does.
+func (s *Stream) recordFailure(err error) {
+	s.ending.failedAt = time.Now()
+	if s.machine.Life == move.Open && s.remote && !s.socket.peerEnded() {
+		s.history.sending, s.history.receiving = tcp, tcp
+		s.recordLasting(&config.Unavailable{Cause: "the link failed", Err: err})
 	}
 }
 
+func (s *Stream) recordLasting(why error) {
+	s.history.why = why
+	s.record(tcp, why.Error())
+}
+
+// record adds a move, unless the last one led to the same path.
 func (s *Stream) record(to config.Transport, cause string) {
 	h := &s.history
+	if n := len(h.moves); n == 0 && to == tcp || n > 0 && h.moves[n-1].To == to {
+		return
+	}
 	if len(h.moves) == maxMoves {
 		h.moves = slices.Delete(h.moves, 0, 1)
 	}
 	h.moves = append(h.moves, status.Move{Time: time.Now(), To: to, Cause: cause})
-	countMove(to, cause)
-	s.log("sdpnet: moved", "to", to.String(), "cause", cause)
-}
-
-// log does not wait for the program's logger.
-func (s *Stream) log(message string, args ...any) {
+	if to == tcp {
+		status.MovedDown.Add(status.Cause{cause})
+	} else {
+		status.MovedUp.Add(1)
+	}
+	// The program's logger may be slow.
 	if log := s.config.Settings.Log; log != config.Silent {
-		go log.Debug(message, append([]any{"local", s.anchor.LocalAddr(), "remote", s.anchor.RemoteAddr()}, args...)...)
+		go log.Debug("sdpnet: moved", "local", s.anchor.LocalAddr(), "remote", s.anchor.RemoteAddr(), "to", to.String(), "cause", cause)
 	}
 }

@@ -2,74 +2,139 @@ package stream
 
 import (
 	"errors"
-	"io"
 	"os"
+	"runtime"
+	"sync"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // substitute is a socket pair. A caller that reads through the descriptor is lent
 // one end, after we have put the stream's next bytes in at the other.
 type substitute struct{ lent, ours int }
 
-func (p substitute) Close() error {
-	unix.Close(p.ours)
-	return unix.Close(p.lent)
+func newSubstitute() (substitute, error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	return substitute{fds[0], fds[1]}, os.NewSyscallError("socketpair", err)
 }
 
-var substitutes host.Spares[struct{}, substitute]
+func (p substitute) close() {
+	unix.Close(p.ours)
+	unix.Close(p.lent)
+}
 
-// offer calls f with a socket that holds bytes, and then end if that is not nil. It
-// returns what f made of them.
-func offer(bytes []byte, end error, f func(fd uintptr) bool) (o outcome, err error) {
-	p, ok := substitutes.Take(struct{}{})
-	if !ok {
-		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return o, os.NewSyscallError("socketpair", err)
-		}
-		p = substitute{fds[0], fds[1]}
+// substitutes are those that nobody is using. The first is made with the process's first
+// link, so that a stream goes on when the process has no descriptor left.
+var substitutes struct {
+	sync.Mutex
+	kept bool
+	free []substitute
+}
+
+func keepSubstitutes() error {
+	p, err := newSubstitute()
+	if err == nil {
+		substitutes.Lock()
+		defer substitutes.Unlock()
+		substitutes.kept, substitutes.free = true, append(substitutes.free, p)
+	}
+	return err
+}
+
+func dropSubstitutes() {
+	substitutes.Lock()
+	defer substitutes.Unlock()
+	for _, p := range substitutes.free {
+		p.close()
+	}
+	substitutes.kept, substitutes.free = false, nil
+}
+
+var errNoSubstitute = errors.New("stream: every substitute is in use")
+
+func takeSubstitute() (substitute, error) {
+	substitutes.Lock()
+	defer substitutes.Unlock()
+	if last := len(substitutes.free) - 1; last >= 0 {
+		p := substitutes.free[last]
+		substitutes.free = substitutes.free[:last]
+		return p, nil
+	}
+	p, err := newSubstitute()
+	if err != nil {
+		return p, errNoSubstitute
+	}
+	return p, nil
+}
+
+func (p substitute) giveBack() {
+	substitutes.Lock()
+	defer substitutes.Unlock()
+	if substitutes.kept && len(substitutes.free) < runtime.GOMAXPROCS(0) {
+		substitutes.free = append(substitutes.free, p)
+	} else {
+		p.close()
+	}
+}
+
+// offer calls f with a socket that holds bytes, and returns what f did with it.
+func offer(bytes []byte, f func(fd uintptr) bool) (o outcome, err error) {
+	p, err := takeSubstitute()
+	if err != nil {
+		return o, err
 	}
 	loaded := 0
 	if len(bytes) > 0 {
 		if loaded, err = unix.Write(p.ours, bytes); err != nil {
-			_ = p.Close()
-			return o, os.NewSyscallError("write", err)
+			p.giveBack()
+			return o, errNoSubstitute // the kernel is short of memory
 		}
 	}
-	if end != nil && loaded == len(bytes) {
-		return offerLast(p, loaded, end, f), nil
+	o.done = f(uintptr(p.lent))
+	o.taken = loaded
+	// One call says which of the rest are needed.
+	polled := [...]unix.PollFd{{Fd: int32(p.lent), Events: unix.POLLIN}, {Fd: int32(p.ours), Events: unix.POLLIN}}
+	_, err = unix.Poll(polled[:], 0)
+	if err != nil || polled[0].Revents != 0 {
+		o.shutRead = drain(p.lent, func(b []byte) { o.taken -= len(b) })
 	}
-	if o.done = f(uintptr(p.lent)); loaded > 0 {
-		o.taken = loaded - takeBack(p.lent)
+	if err != nil || polled[1].Revents != 0 {
+		o.shutWrite = drain(p.ours, func(b []byte) { o.written = append(o.written, b...) })
 	}
-	substitutes.Give(struct{}{}, p)
+	if o.shutRead || o.shutWrite {
+		p.close()
+	} else {
+		p.giveBack()
+	}
 	return o, nil
 }
 
-func offerLast(p substitute, loaded int, end error, f func(fd uintptr) bool) (o outcome) {
+// offerLast calls f with a socket that has ended, by a reset if failed is set.
+func offerLast(failed bool, f func(fd uintptr) bool) (o outcome, err error) {
+	p, err := newSubstitute()
+	if err != nil {
+		return o, err
+	}
 	defer unix.Close(p.lent)
-	if !errors.Is(end, io.EOF) {
+	if failed {
 		_, _ = unix.Write(p.lent, []byte{0}) // a close with this unread is a reset
 	}
 	unix.Close(p.ours)
 	o.done = f(uintptr(p.lent))
 	pending, err := unix.GetsockoptInt(p.lent, unix.SOL_SOCKET, unix.SO_ERROR)
-	o.tookError, o.taken = err == nil && pending == 0, loaded-takeBack(p.lent)
-	return o
+	o.tookError = err == nil && pending == 0
+	return o, nil
 }
 
-// takeBack empties a socket, and returns how many bytes it held.
-func takeBack(fd int) (left int) {
+// drain empties a socket into use, and reports whether it has been shut down.
+func drain(fd int, use func([]byte)) (ended bool) {
 	scratch := scratchPool.Get().(*scratchBuffer)
 	defer scratchPool.Put(scratch)
 	for {
 		n, _, err := unix.Recvfrom(fd, scratch[:], unix.MSG_DONTWAIT)
 		if err != nil || n == 0 {
-			return left
+			return err == nil
 		}
-		left += n
+		use(scratch[:n])
 	}
 }

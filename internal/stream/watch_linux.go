@@ -3,14 +3,13 @@ package stream
 import (
 	"os"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 // A call that is blocked on a link does not see the anchor fail, nor the peer come
-// back to it. One epoll set for the process watches the anchors of all legs, and
-// exists only while there are any.
+// back to it. One epoll set for the process watches the anchors of the streams
+// that have had a link, and exists only while there are any.
 var watched struct {
 	sync.Mutex // taken after Stream.mu
 	file       *os.File
@@ -20,10 +19,16 @@ var watched struct {
 }
 
 // watch is an anchor's place in the set. Its methods are called under Stream.mu.
-type watch struct{ id int32 }
+type watch struct {
+	id     int32
+	events uint32
+}
 
 // start has handler called, on a new goroutine, when the anchor fails or hangs up.
-func (w *watch) start(anchor syscall.RawConn, handler func()) error {
+func (w *watch) start(anchor socket, handler func()) error {
+	if w.id != 0 {
+		return nil
+	}
 	set := &watched
 	set.Lock()
 	defer set.Unlock()
@@ -31,6 +36,10 @@ func (w *watch) start(anchor syscall.RawConn, handler func()) error {
 		fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 		if err != nil {
 			return os.NewSyscallError("epoll_create1", err)
+		}
+		if err := keepSubstitutes(); err != nil {
+			unix.Close(fd)
+			return err
 		}
 		_ = unix.SetNonblock(fd, true) // which has package os give it to the runtime's poller
 		set.file, set.fd, set.handlers = os.NewFile(uintptr(fd), "epoll"), fd, map[int32]func(){}
@@ -48,26 +57,33 @@ func (w *watch) start(anchor syscall.RawConn, handler func()) error {
 	return err
 }
 
-// includeInput has the handler called for bytes and for a FIN too.
-func (w *watch) includeInput(anchor syscall.RawConn) {
-	watched.Lock()
-	defer watched.Unlock()
-	if w.id != 0 {
-		_ = w.control(anchor, unix.EPOLL_CTL_MOD, unix.EPOLLIN|unix.EPOLLRDHUP) // it allocates nothing
+// want has the handler called for bytes and a FIN, and for room, as well.
+func (w *watch) want(anchor socket, input, room bool) {
+	var events uint32
+	if input {
+		events |= unix.EPOLLIN | unix.EPOLLRDHUP
+	}
+	if room {
+		events |= unix.EPOLLOUT
+	}
+	if w.id != 0 && events != w.events {
+		w.events = events
+		_ = w.control(anchor, unix.EPOLL_CTL_MOD, events) // it allocates nothing, and our place keeps the set open
 	}
 }
 
-func (w *watch) stop(anchor syscall.RawConn) {
+func (w *watch) stop(anchor socket) {
+	if w.id == 0 {
+		return
+	}
+	_ = w.control(anchor, unix.EPOLL_CTL_DEL, 0) // closing the anchor does the same, unless it has a copy
 	watched.Lock()
 	defer watched.Unlock()
-	if w.id != 0 {
-		_ = w.control(anchor, unix.EPOLL_CTL_DEL, 0) // closing the anchor does the same
-		w.forget()
-	}
+	w.forget()
 }
 
-func (w *watch) control(anchor syscall.RawConn, op int, events uint32) error {
-	_, err := withoutWaiting(anchor, func(fd int) (int, error) {
+func (w *watch) control(anchor socket, op int, events uint32) error {
+	_, err := anchor.call(func(fd int) (int, error) {
 		return 0, unix.EpollCtl(watched.fd, op, fd, &unix.EpollEvent{Events: events | unix.EPOLLET, Fd: w.id})
 	})
 	return os.NewSyscallError("epoll_ctl", err)
@@ -79,6 +95,7 @@ func (w *watch) forget() {
 	if w.id = 0; len(set.handlers) == 0 {
 		go set.file.Close() // which waits for dispatch, which may want the lock
 		set.file, set.handlers = nil, nil
+		dropSubstitutes()
 	}
 }
 

@@ -1,106 +1,120 @@
 package stream
 
 import (
-	"crypto/rand"
 	"errors"
 	"os"
 	"sync/atomic"
 	"syscall"
+	"time"
 
-	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // anchorStep is the most that goes to the anchor between two chances to move up.
 const anchorStep = 256 << 10
 
-// outbound is the sending direction. Its next bytes go to link if that is set, and
-// otherwise to the anchor, behind owed.
+// outbound is what the sending direction has beside the machine. All but the atomic is
+// under mu.
 type outbound struct {
-	link    *leg
-	offset  uint64 // bytes given to the anchor
-	owed    []byte // for the anchor: what a failed link may have lost
-	finSent bool
+	written atomic.Uint64 // by the program, to the anchor
+	added   uint64        // to the anchor, by us
 
-	keeper
+	owed       []byte // to the anchor, ahead of the program's next bytes
+	headerLeft int    // of those
+	uncertain  int    // how many bytes a failed link may have lost
+	marker     marker
 
-	shut atomic.Bool // Stream.writeShut, for a Write that has no need of mu
+	shutError error // that the kernel gave for our FIN
 }
+
+// offset is the place on the anchor of its next byte.
+func (o *outbound) offset() uint64 { return o.written.Load() + o.added }
 
 // Write is net.Conn's.
 func (s *Stream) Write(p []byte) (int, error) {
-	if l := s.shortcut.Load(); l != nil && l.carrier.TryWrite(p) {
-		return len(p), nil
+	n := 0
+	if leg := s.writeTo.Load(); leg != nil && !s.remote {
+		if sent, left := leg.TryWrite(p); sent && !left {
+			return len(p), nil
+		} else if sent {
+			n = len(p)
+		}
 	}
 	s.wmu.Lock()
-	n, err := s.write(p)
-	s.openShortcut()
+	n, err := s.write([][]byte{p}, n, len(p))
 	s.wmu.Unlock()
 	return n, err
 }
 
-// openShortcut lets small Writes go straight to shared memory. It comes between
-// two Writes, and the engine refuses the shortcut while it is busy with another or
-// has ended our direction, so no Write can be split by one.
-func (s *Stream) openShortcut() {
-	if l := s.out.local.Load(); l != s.shortcut.Load() {
-		s.shortcut.Store(l)
-	}
-}
-
-func (s *Stream) write(p []byte) (n int, err error) {
-	for {
-		s.turn.Lock()
-		k, err := s.writeStep(p[n:])
-		s.turn.Unlock()
-		if n += k; !errors.Is(err, errAgain) && (err != nil || n == len(p)) {
-			return n, err
-		}
-	}
-}
-
 // WriteBuffers writes the buffers as one Write.
-func (s *Stream) WriteBuffers(bufs [][]byte) (n int, err error) {
+func (s *Stream) WriteBuffers(bufs [][]byte) (int, error) {
+	total := 0
+	for _, p := range bufs {
+		total += len(p)
+	}
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
-	defer s.openShortcut()
-	if l := s.out.local.Load(); l != nil {
-		// A link that has been left still takes no bytes without an error.
-		if n, err = l.conn.WriteBuffers(bufs); err == nil && n > 0 {
-			return n, nil
-		}
+	if total == 0 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return 0, s.interrupted(&s.writing)
 	}
-	// Gather small buffers, so that they cost one system call or one message.
-	s.shortcut.Store(nil)
-	scratch := scratchPool.Get().(*scratchBuffer)
-	defer scratchPool.Put(scratch)
-	gathered, skip := scratch[:0], n
-	send := func(p []byte) bool {
-		var k int
-		k, err = s.write(p)
-		n += k
-		return err == nil
+	return s.write(bufs, 0, total)
+}
+
+// write sends the total bytes of bufs, of which the link has taken n. The caller holds wmu.
+func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
+	to := route{limit: anchorStep}
+	if n == 0 && total > 0 && (!s.remote || !s.isOneWay(total)) {
+		to.leg = s.writeTo.Load()
 	}
-	for _, p := range bufs {
-		sent := min(skip, len(p))
-		p, skip = p[sent:], skip-sent
-		if len(p) > cap(gathered)-len(gathered) && len(gathered) > 0 {
-			if !send(gathered) {
-				return n, err
+	left := n > 0
+	for ; ; to.leg = nil {
+		if to.leg == nil && (left || !s.linkless.Load()) {
+			var err error
+			if to, err = s.chooseRoute(n > 0 && n == total, left, total == 0); err != nil || to.done {
+				return max(n-to.uncounted, 0), err
 			}
-			gathered = gathered[:0]
+		} else if to.leg == nil {
+			to = route{limit: anchorStep}
 		}
-		if len(p) <= cap(gathered) {
-			gathered = append(gathered, p...)
-		} else if !send(p) {
+		k, err := s.writeSome(to, bufs, n)
+		n += k
+		left = to.leg != nil && err != nil
+		if left && !errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, errAgain) {
+			continue
+		}
+		if err != nil || n == total {
 			return n, err
 		}
 	}
-	if len(gathered) > 0 {
-		send(gathered)
-	} else if n == 0 {
-		err = s.interrupted(&s.writing)
+}
+
+// writeSome writes bytes of bufs that follow the first skip.
+func (s *Stream) writeSome(to route, bufs [][]byte, skip int) (int, error) {
+	for len(bufs) > 1 && skip >= len(bufs[0]) {
+		bufs, skip = bufs[1:], skip-len(bufs[0])
 	}
-	return n, err
+	p, more := bufs[0][skip:], bufs[1:]
+	if to.leg != nil && !s.remote {
+		return to.leg.Write(p, more)
+	}
+	// Gather small buffers, so that they cost one system call or one message.
+	if len(more) > 0 && len(p) < scratchLen {
+		scratch := scratchPool.Get().(*scratchBuffer)
+		defer scratchPool.Put(scratch)
+		n := copy(scratch[:], p)
+		for ; len(more) > 0 && n < scratchLen; more = more[1:] {
+			n += copy(scratch[n:], more[0])
+		}
+		p = scratch[:n]
+	}
+	if to.leg != nil {
+		return to.leg.Write(p, nil)
+	}
+	n, err := s.anchor.Write(p[:min(len(p), to.limit)])
+	return n, s.gaveToAnchor(n, bare(err))
 }
 
 // Consume takes n bytes that have been written off the front of bufs.
@@ -116,148 +130,148 @@ func Consume(bufs *[][]byte, n int) {
 	}
 }
 
-// writeStep sends some of p.
-func (s *Stream) writeStep(p []byte) (n int, err error) {
-	o := &s.out
-	if err := s.refuseWrite(); err != nil {
-		return 0, err
-	}
-	if s.invited.Load() && len(p) > 0 && len(o.owed) == 0 {
-		s.moveUp()
-	}
-	l := o.link
-	switch {
-	case l == nil:
-		return s.writeAnchor(p)
-	case l.remote:
-		s.beforeKeeping(l)
-		n, err = l.conn.Write(p)
-		s.keep(l, p[:n])
-	default:
-		n, err = l.conn.Write(p)
-	}
-	return n, s.linkWriteFailed(l, err)
-}
-
-// refuseWrite returns the error of a direction that has ended.
-func (s *Stream) refuseWrite() error {
-	if !s.out.shut.Load() && !s.failure.broken.Load() {
-		return nil
-	}
-	if err := s.interrupted(&s.writing); err != nil {
-		return err
-	}
-	return s.reportOr(syscall.EPIPE)
-}
-
-// linkWriteFailed turns the engine's error into the stream's.
-func (s *Stream) linkWriteFailed(l *leg, err error) error {
-	switch {
-	case err == nil:
-		return nil
-	case s.out.shut.Load():
-		return errAgain
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return err
-	}
-	s.leaveLink(l)
-	return errAgain
-}
-
-func (s *Stream) writeAnchor(p []byte) (n int, err error) {
-	o := &s.out
-	if len(o.owed) > 0 {
-		n, err = s.send(o.owed)
-		if o.owed = o.owed[n:]; err != nil {
-			return 0, err
+// gaveToAnchor follows a write that ended with err, and returns the stream's error.
+func (s *Stream) gaveToAnchor(n int, err error) error {
+	s.out.written.Add(uint64(n))
+	wanted := s.linkless.Load()
+	if !wanted || err != nil {
+		s.mu.Lock()
+		if n > 0 {
+			s.policy.lastOnAnchor = time.Now()
 		}
-		s.tend()
-		return 0, errAgain
+		if s.machine.Out.Phase == move.Passing {
+			s.feed(move.Passed, n)
+			s.review()
+		}
+		if errors.Is(err, syscall.EPIPE) {
+			err = s.reportOr(err)
+		}
+		wanted = s.wantsLink()
+		s.mu.Unlock()
 	}
-	n, err = s.send(p[:min(len(p), anchorStep)])
-	if n > 0 {
-		s.history.sent.Add(uint64(n))
-		s.noteTraffic(n)
+	if wanted && n > 0 {
+		s.config.Pairing.Traffic(n)
 	}
-	return n, err
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return s.timedOut(&s.writing, s.anchor.SetWriteDeadline)
+	}
+	return err
 }
 
-// send writes to the socket.
-func (s *Stream) send(p []byte) (int, error) {
-	n, err := s.anchor.Write(p)
-	s.out.offset += uint64(n)
-	switch err = bare(err); {
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		err = s.timedOut(&s.writing, s.anchor.SetWriteDeadline)
-	case errors.Is(err, syscall.EPIPE):
-		err = s.reportOr(err)
-	}
-	return n, err
+// A route is where a Write goes on.
+type route struct {
+	leg   *sdp.Leg
+	limit int // without a leg, the most bytes that the anchor gets for now
+
+	done      bool
+	uncounted int // of the bytes that the link took, if the Write has failed
 }
 
-// countForeignWrites adds to our offset what the program has written through the
-// descriptor. The caller holds turn.
-func (s *Stream) countForeignWrites() {
-	if !s.exposed.Load() {
-		return
-	}
-	if at, err := s.offsets(); err == nil && at.Open && at.Written > s.out.offset {
-		s.history.sent.Add(at.Written - s.out.offset)
-		s.out.offset = at.Written
-	}
-}
-
-// moveUp moves the sending direction to the link that has invited it. If the link
-// has no room to say so just now, the next step tries again.
-func (s *Stream) moveUp() {
-	o := &s.out
-	s.countForeignWrites()
+// chooseRoute waits until the sending direction has one. With complete set, the Write has
+// no more bytes, and waits only until none of them depends on this process. left says
+// that the link has refused it, and empty that it has no bytes for any link.
+func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := s.leg
-	invited := l != nil && l.ready && l.invited && !l.outDone && !l.moved && !s.writeShut
-	if !invited || o.link != nil {
-		// A leg whose direction has ended is left by the Write that finds it so.
-		s.invited.Store(invited)
-		return
+	if s.review(); left {
+		s.leave()
 	}
-	up := link.Note{Kind: noteUp, Offset: o.offset}
-	rand.Read(up.Data[:markerLen])
-	if !l.carrier.SendNote(up) {
-		return
+	for impatientAt := (time.Time{}); ; s.review() {
+		if s.exposure.controls > 0 {
+			s.checkBypass()
+		}
+		m, stop := s.machine, s.interrupted(&s.writing)
+		switch phase := m.Out.Phase; {
+		case left && m.Life != move.Open && s.out.uncertain > 0:
+			return route{uncounted: s.out.uncertain}, stop
+		case left && s.out.uncertain > 0 && (m.Broken || s.failure != nil):
+			return route{uncounted: s.out.uncertain}, s.reportOr(syscall.EPIPE)
+		case complete && !m.Out.Owes():
+			s.out.uncertain = 0
+			return route{done: true}, nil
+		case stop != nil || !m.MayWrite():
+			return s.refuse(complete, stop)
+		case phase == move.OnLink && empty:
+			return route{done: true}, nil
+		case phase == move.OnLink && s.policy.oneWay:
+			s.leave()
+		case phase == move.OnLink:
+			return route{leg: s.leg}, nil
+		case phase == move.OnAnchor && !empty && s.rise():
+			return route{leg: s.leg}, nil
+		case phase == move.OnAnchor && !empty && s.awaitInvitation():
+		case phase == move.OnAnchor, phase == move.Left:
+			s.out.uncertain = 0
+			s.feed(move.Pass, 0)
+			return route{limit: s.anchorLimit()}, nil
+		case phase != move.Fetching:
+			s.await(s.writing.at)
+		case impatientAt.IsZero():
+			impatientAt = time.Now().Add(s.answerWait())
+		case time.Now().Before(impatientAt):
+			s.await(earlier(impatientAt, s.writing.at))
+		default:
+			s.feed(move.Impatient, 0)
+		}
 	}
-	s.invited.Store(false)
-	l.moved, l.offset, o.link = true, o.offset, l
-	if l.remote {
-		o.startKeeping(up.Data)
-	} else {
-		o.local.Store(l)
-	}
-	s.suspend(&s.writing, s.anchor.SetWriteDeadline)
-	s.history.sending = l.transport
-	s.movedUp(l)
 }
 
-// leaveLink takes the sending direction back to the anchor. The caller holds turn.
-func (s *Stream) leaveLink(l *leg) {
+// refuse ends a Write that may go no further. What the link has taken counts as written.
+func (s *Stream) refuse(complete bool, stop error) (route, error) {
+	s.out.uncertain = 0
+	s.feed(move.Abandoned, 0)
+	switch {
+	case complete:
+		return route{done: true}, nil
+	case stop != nil:
+		return route{}, stop
+	}
+	return route{}, s.reportOr(syscall.EPIPE)
+}
+
+// advanceSending feeds the event that the sending direction is waiting for, if that has
+// happened. The caller holds mu.
+func (s *Stream) advanceSending(confirmed bool) {
 	o := &s.out
-	o.link = nil
-	o.local.Store(nil)
-	s.shortcut.Store(nil)
-	s.mu.Lock()
-	if l.remote {
-		l.carrier.Cut(errLeft) // so that what the peer has acknowledged is final
+	switch s.machine.Out.Phase {
+	case move.Stopping:
+		if owed, stopped := s.leg.Stopped(); stopped && len(owed) > 0 && s.machine.Link == move.Live {
+			o.owed = owed // the link's end is in the next news
+		} else if stopped {
+			o.owed = append(o.owed, owed...)
+			o.uncertain = len(o.owed)
+			if s.checkBypass(); s.machine.Out.Phase == move.Stopping {
+				s.feed(move.Stopped, o.uncertain)
+			}
+		}
+	case move.Falling, move.Backing:
+		if confirmed {
+			s.feed(move.Confirmed, 0)
+		}
+	case move.Fetching:
+		if owed, complete := s.leg.Fetched(); complete {
+			o.owed = owed
+			s.history.wentBack.Sent += uint64(len(owed))
+			s.feed(move.Fetched, len(owed))
+		}
+	case move.Repeating:
+		s.pay()
 	}
-	s.review()
-	resend := l.remote && !l.peerClosed
-	l.outDone = true
-	s.review()
-	s.mu.Unlock()
-	if resend {
-		o.owed = o.resumeFrom(l.carrier.Acked())
+}
+
+// pay gives the anchor as much as it takes of what is owed.
+func (s *Stream) pay() {
+	o := &s.out
+	if s.checkBypass(); s.machine.Broken {
+		return
 	}
-	o.stopKeeping()
-	if l.remote {
-		s.tend()
+	n, err := s.socket.send(o.owed)
+	o.owed, o.added, o.headerLeft = o.owed[n:], o.added+uint64(n), max(o.headerLeft-n, 0)
+	if anchorFailed(err) {
+		s.hold(err)
+	} else if len(o.owed) > 0 {
+		return
 	}
+	o.owed, o.headerLeft = nil, 0
+	s.feed(move.Flushed, 0)
 }

@@ -264,13 +264,6 @@ func (s sdpgoSocket) Dup() (int, string, error) {
 	return s.FD.Dup()
 }
 
-func (s sdpgoSocket) SetsockoptInt(level, name, value int) error {
-	if s.stream != nil {
-		return s.stream.SetOption(level, name, value, func() error { return s.FD.SetsockoptInt(level, name, value) })
-	}
-	return s.FD.SetsockoptInt(level, name, value)
-}
-
 func (s sdpgoSocket) SetsockoptLinger(level, name int, linger *syscall.Linger) error {
 	switch {
 	case s.stream == nil:

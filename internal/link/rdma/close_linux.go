@@ -67,11 +67,7 @@ func (l *Link) fail(cause error) {
 
 // failAfterDrain lets a waiting completion give a better reason first.
 func (l *Link) failAfterDrain(cause error) {
-	l.life.Lock()
-	if !l.freed {
-		l.cq.drain()
-	}
-	l.life.Unlock()
+	l.Poll()
 	l.fail(cause)
 }
 
@@ -142,12 +138,7 @@ func (l *Link) Close(how link.End) {
 		return
 	}
 	l.closing.Store(true)
-	l.mu.Lock()
-	l.signalAll()
-	l.flush()
-	last := l.tx.queued
-	l.mu.Unlock()
-
+	last := uint32(l.Seal())
 	l.deliver(last, closeWait)
 	go func() {
 		l.deliver(last, orphanWait)

@@ -142,6 +142,16 @@ func (l *Link) Release(n int) {
 	r.released.Store(first + uint32(n))
 }
 
+// ReleaseNewest implements link.Remote. The lent messages are the engine's alone, so it
+// may put them in any order.
+func (l *Link) ReleaseNewest() {
+	r := &l.rx
+	for n := r.lent.Load() - 1; n != r.released.Load(); n-- {
+		*r.at(n), *r.at(n - 1) = *r.at(n - 1), *r.at(n)
+	}
+	l.Release(1)
+}
+
 func (r *receiver) giveShared(from, to uint32) {
 	for ; from != to; from++ {
 		a := r.at(from)

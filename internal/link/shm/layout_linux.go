@@ -1,6 +1,10 @@
 package shm
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+)
 
 // layout is the version of everything in this file, and of the trunk's handshake.
 const layout = 3
@@ -96,8 +100,8 @@ type status struct {
 type progress struct {
 	released atomic.Uint32 // messages that the owner has finished with
 	_        uint32
-	read     uint64 // bytes that its program has read; the peer looks only after its death
-	_        [lineSize - 16]byte
+	mark     link.Mark // the peer looks only when it is held up, or after the owner's death
+	_        [lineSize - 24]byte
 }
 
 // Bits of status.armed.

@@ -214,15 +214,19 @@ func (l *Link) Next() ([]byte, error) {
 	if c == &l.in[0] {
 		l.inBase = l.received
 	}
-	at, n := c.loadWhere()
 	l.received++
 	l.sentInARow = 0
+	return l.message(c, l.trunk.side.other(), l.inBulkRing)
+}
+
+// message returns the bytes of one of writer's cells. ring is the slot's own for that side.
+func (l *Link) message(c *cell, writer side, ring []byte) ([]byte, error) {
+	at, n := c.loadWhere()
 	if n <= inlineSize {
 		return c.inline[:n:n], nil
 	}
-	ring := l.inBulkRing
 	if wide := n >> wideShift; wide-1 < wideRings {
-		ring, n = bytesOf(&l.slot.block.seg.wide[l.trunk.side.other()][wide-1]), n&(1<<wideShift-1)
+		ring, n = bytesOf(&l.slot.block.seg.wide[writer][wide-1]), n&(1<<wideShift-1)
 	}
 	size := uint32(len(ring))
 	start := at&(size-1) + bulkSkew
@@ -244,11 +248,22 @@ func (l *Link) endError() error {
 }
 
 // ReadMark implements link.ReadTracker.
-func (l *Link) ReadMark() *uint64 { return &l.slot.control().progress[l.trunk.side].read }
+func (l *Link) ReadMark() *link.Mark { return &l.slot.control().progress[l.trunk.side].mark }
 
 // PeerMark implements link.ReadTracker.
-func (l *Link) PeerMark() (read uint64, died bool) {
-	return l.slot.control().progress[l.trunk.side.other()].read, l.theirs.ended.Load() == 0
+func (l *Link) PeerMark() (mark link.Mark, died bool) {
+	return l.slot.control().progress[l.trunk.side.other()].mark, l.theirs.ended.Load() == 0
+}
+
+// Sent implements link.ReadTracker.
+func (l *Link) Sent(age int) []byte {
+	number := l.sent - 1 - uint32(age)
+	c := &l.out[l.outIndex(number)]
+	if age >= cellCount || c.stamp.Load() != l.stamp|uint64(number) {
+		return nil
+	}
+	m, _ := l.message(c, l.trunk.side, l.ownRing()) // only the peer can have spoilt it
+	return m
 }
 
 // Release implements link.Link.

@@ -32,7 +32,7 @@ func TestLayout(t *testing.T) {
 		"announcement": unsafe.Offsetof(trunkSide{}.announcement), "ready": unsafe.Offsetof(trunkSide{}.ready),
 		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
 		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
-		"roomAt": unsafe.Offsetof(status{}.roomAt), "phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.read),
+		"roomAt": unsafe.Offsetof(status{}.roomAt), "phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.mark),
 		"cells": unsafe.Offsetof(s.cells), "cell": unsafe.Sizeof(cell{}),
 		"where": unsafe.Offsetof(cell{}.where), "inline": unsafe.Offsetof(cell{}.inline), "bulk": unsafe.Offsetof(s.bulk),
 	})

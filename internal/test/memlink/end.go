@@ -33,6 +33,9 @@ type end struct {
 	ringUsed int
 	refused  bool // Reserve has returned nil, and nothing has changed since
 
+	sealed, reached link.Ticket
+	losesAcks       bool
+
 	// Receiving.
 	ring    []int // the sizes of the buffers that are not lent, oldest first
 	usable  int   // how many of those the peer can reach
@@ -103,7 +106,9 @@ func (e *end) announce(w link.Want) {
 func (e *end) finish(cause error) {
 	if e.err == nil {
 		e.err = cause
-		e.announce(link.Message | link.Room)
+		if e.announce(link.Message | link.Room); e.pair.cfg.Remote {
+			e.notify()
+		}
 	}
 }
 

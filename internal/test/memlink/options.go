@@ -1,6 +1,7 @@
 package memlink
 
 import (
+	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/link"
@@ -49,6 +50,57 @@ func (r remote) SetKeepAlive(idle time.Duration) {
 	r.e.enter("SetKeepAlive")
 	defer r.e.leave()
 	r.e.keepAlive = idle
+}
+
+func (r remote) Seal() link.Ticket {
+	e := r.e
+	e.enter("Seal")
+	defer e.leave()
+	e.flush()
+	e.sealed++
+	ticket := e.sealed
+	// The acknowledgement is a step of its own, so that a break can lose it.
+	e.post(func() {
+		if e.peer.err == nil && !e.peer.closed && !e.losesAcks {
+			e.peer.post(func() {
+				if e.err == nil {
+					e.reached = ticket
+					e.makeRoom()
+				}
+			})
+		}
+	})
+	return ticket
+}
+
+func (r remote) Reached(t link.Ticket) bool {
+	e := r.e
+	e.pair.mu.Lock()
+	defer e.pair.mu.Unlock()
+	e.refused = e.refused || e.reached < t
+	return e.reached >= t
+}
+
+func (r remote) ReleaseNewest() {
+	e := r.e
+	e.pair.mu.Lock()
+	if last := len(e.lent) - 1; last > 0 {
+		e.lent = append([]message{e.lent[last]}, e.lent[:last]...)
+	}
+	e.pair.mu.Unlock()
+	e.Release(1)
+}
+
+func (remote) Poll()         {}
+func (remote) Slowness() int { return 1 }
+
+func (r remote) Fail(err error) {
+	e := r.e
+	e.enter("Fail")
+	defer e.leave()
+	e.wire = e.wire[:e.pair.rng.IntN(len(e.wire)+1)]
+	e.post(func() { e.peer.finish(syscall.ECONNRESET) })
+	e.finish(err)
 }
 
 type grower struct{ e *end }

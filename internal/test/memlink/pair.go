@@ -102,6 +102,13 @@ func (p *Pair) Break() {
 	p.sever(syscall.ETIMEDOUT)
 }
 
+// LoseAcks has end i hear no more that its messages have arrived, though they do.
+func (p *Pair) LoseAcks(i int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ends[i].losesAcks = true
+}
+
 // Evict is Break for a device that wants its buffers back.
 func (p *Pair) Evict() {
 	p.mu.Lock()

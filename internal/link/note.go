@@ -1,0 +1,18 @@
+package link
+
+// Note is a message between the two ends of an anchored stream.
+type Note struct {
+	Kind   uint8
+	Offset uint64
+	Data   [32]byte
+}
+
+// The kinds below these belong to the pairing. Package move says what each of these means.
+const (
+	NoteReady = 16 + iota
+	NoteRecall
+	NoteUp
+	NoteDown
+	NoteBack
+	NoteYield
+)

@@ -1,0 +1,293 @@
+package stream
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
+)
+
+// This file turns what the link and the anchor have to tell into events, and carries
+// out the machine's actions. All of it runs under mu, unless it takes that itself.
+
+var (
+	errBreach = fmt.Errorf("the peer sent a note out of turn: %w", syscall.EPROTO)
+	errCut    = errors.New("the TCP connection has gone on without it")
+)
+
+// feed gives the machine an event, and does what it asks.
+func (s *Stream) feed(kind move.Kind, n int) {
+	before := s.machine
+	var actions move.Actions
+	s.machine, actions = before.Step(move.Event{Kind: kind, N: n})
+	if s.machine != before {
+		s.publish(before)
+	}
+	if actions != 0 {
+		s.carryOut(actions)
+	}
+}
+
+// publish lets calls, timers and the kernel see the machine's state.
+func (s *Stream) publish(before move.Machine) {
+	m := s.machine
+	open := m.Life == move.Open
+	s.linkless.Store(open && m.Link == move.NoLink && m.AnchorIsStream() && !s.policy.down)
+	s.untidy.Store(!open || m.In.Recall == move.Late || m.In.Phase == move.RunOver || m.In.Phase == move.NoRun && !m.In.Plain())
+	if m.In != before.In || m.Life != before.Life || m.Broken != before.Broken {
+		s.publishReceiving(before.In)
+	}
+	s.publishSending()
+	s.markLinger()
+	s.watch.want(s.socket, m.In.Phase == move.InRun || m.In.Unsure || m.In.Repeats > 0, m.Out.Phase == move.Repeating)
+	s.wakeWaiters()
+}
+
+func (s *Stream) publishReceiving(before move.Receiver) {
+	m := s.machine
+	fromLink := m.Life == move.Open && m.Next(1) == move.ReadLink
+	settled := fromLink && m.In.Phase == move.InRun && m.In.Recall == move.NotAsked && !m.In.Lying
+	if s.leg != nil {
+		s.leg.AllowReads(fromLink)
+	}
+	if settled {
+		s.readFrom.Store(s.leg)
+	} else {
+		s.readFrom.Store(nil)
+	}
+	if settled || s.in.blocked || m.Broken {
+		s.reading.suspend(s.anchor.SetReadDeadline)
+	}
+	if m.In.Recall == move.Asked && before.Recall != move.Asked {
+		s.awaitAnswer()
+	}
+}
+
+func (s *Stream) publishSending() {
+	if s.machine.Out.Phase == move.OnLink && s.exposure.controls == 0 {
+		s.writeTo.Store(s.leg)
+	} else {
+		s.writeTo.Store(nil)
+	}
+}
+
+func (s *Stream) carryOut(actions move.Actions) {
+	for a := move.StopWrites; a <= actions && a != 0; a <<= 1 {
+		switch a & actions {
+		case move.StopWrites:
+			s.leg.StopWrites()
+		case move.SendDown:
+			s.leg.PostNote(link.Note{Kind: link.NoteDown, Offset: uint64(s.downReason())})
+		case move.Fetch:
+			s.leg.Fetch()
+		case move.SendBack:
+			s.leg.PostNote(link.Note{Kind: link.NoteBack, Offset: uint64(len(s.out.owed))})
+		case move.AddHeader:
+			s.addHeader()
+		case move.DropOwed:
+			s.out.owed = nil
+		case move.SendYield:
+			s.leg.PostNote(link.Note{Kind: link.NoteYield})
+		case move.SendRecall:
+			s.leg.PostNote(link.Note{Kind: link.NoteRecall, Offset: uint64(s.recallReason())})
+			s.history.receiving = tcp
+		case move.SendFIN:
+			s.out.shutError = bare(s.anchor.CloseWrite())
+		case move.CutLink:
+			s.leg.Cut(errCut)
+		case move.PartLink:
+			s.leg.Part()
+		case move.Blame:
+			s.failure = errBreach
+		case move.Break:
+			s.failure, s.out.owed = cmp.Or(s.failure, error(syscall.ECONNRESET)), nil
+			s.writing.suspend(s.anchor.SetWriteDeadline)
+		case move.ResetAnchor:
+			s.reset()
+		}
+	}
+}
+
+// onChange is called by the engine and by timers.
+func (s *Stream) onChange() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.review()
+}
+
+// review does all that can be done without waiting. If a Read is under way, the
+// receiving direction is left to that.
+func (s *Stream) review() {
+	s.takeNews()
+	switch {
+	case s.machine.In.Plain():
+		s.closeIfDue()
+	case s.rmu.TryLock():
+		s.tidy(false)
+		s.rmu.Unlock()
+	}
+}
+
+// takeNews brings the machine up to date with the link, and the sending direction with
+// the machine.
+func (s *Stream) takeNews() {
+	for s.machine.Life != move.Closed {
+		before, confirmed := s.machine, false
+		if s.leg != nil {
+			confirmed = s.hearLink()
+		}
+		// Notes that were sent just now are not among those confirmed.
+		if s.machine == before {
+			s.advanceSending(confirmed)
+		}
+		if s.machine.Broken && (s.machine.In.Phase == move.AtGap || s.socket.waiting() == 0) {
+			s.reset()
+		}
+		if s.machine.MayRelease() {
+			s.release()
+		}
+		if s.machine == before {
+			return
+		}
+	}
+}
+
+func (s *Stream) hearLink() (confirmed bool) {
+	news := s.leg.News()
+	s.unread = news.Unread
+	if s.machine.Link == move.Live {
+		for _, n := range news.Notes {
+			s.takeNote(n)
+		}
+	}
+	if news.Lay && s.machine.Life == move.Open {
+		s.onBytesLying()
+	}
+	if !news.Ended || s.machine.Link != move.Live {
+		return news.Confirmed && !news.Ended
+	}
+	switch {
+	case errors.Is(news.Err, syscall.EPROTO):
+		s.feed(move.LinkFailed, 0)
+		s.feed(move.Breached, 0)
+		s.failure = news.Err
+	case news.DiedUnread:
+		s.feed(move.PeerDiedUnread, 0)
+	case news.Parted:
+		s.feed(move.LinkParted, 0)
+	default:
+		s.recordFailure(news.Err)
+		s.feed(move.LinkFailed, 0)
+	}
+	return false
+}
+
+// takeNote ignores a kind that it does not know.
+func (s *Stream) takeNote(n link.Note) {
+	switch n.Kind {
+	case link.NoteReady:
+		s.exposure.peerWatches = n.Offset != 0
+		s.recordInvitation()
+		s.feed(move.GotReady, 0)
+	case link.NoteRecall:
+		s.policy.beating = false
+		s.recordRecall(reason(n.Offset))
+		s.checkBypass()
+		s.feed(move.GotRecall, 0)
+	case link.NoteUp:
+		s.in.runAt, s.in.marker = n.Offset, marker(n.Data[:])
+		s.recordUp(&s.history.receiving)
+		s.feed(move.GotUp, countOf(n.Offset-s.in.offset()))
+	case link.NoteDown:
+		s.recordDown(reason(n.Offset))
+		s.feed(move.GotDown, 0)
+	case link.NoteBack:
+		s.feed(move.GotBack, countOf(n.Offset))
+	case link.NoteYield:
+		s.feed(move.GotYield, 0)
+	}
+}
+
+// countOf turns a distance that the peer has a say in into a count, or into -1.
+func countOf(n uint64) int {
+	if n >= 1<<31 {
+		return -1
+	}
+	return int(n)
+}
+
+// release gives back a link that has ended.
+func (s *Stream) release() {
+	leg, failed := s.leg, s.machine.Link == move.Failed
+	s.history.retire(leg)
+	s.leg, s.unread = nil, 0
+	s.feed(move.Released, 0)
+	leg.Close()
+	switch {
+	case s.machine.Life != move.Open:
+	case failed && !s.machine.Broken:
+		go s.config.Pairing.LinkEnded(true)
+	default:
+		go s.config.Pairing.Stop()
+	}
+}
+
+// onAnchorEvent is called when something has happened to the anchor that no call of
+// the program may be there to see.
+func (s *Stream) onAnchorEvent() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.review()
+	failed, hungUp := s.socket.trouble()
+	if s.machine.Link != move.Live || !failed && !hungUp && s.machine.In.Phase != move.InRun {
+		return
+	}
+	at, err := s.offsets()
+	s.takeNews() // whatever the peer said before it used the anchor
+	switch {
+	case err != nil:
+	case at.Ended && at.PeerEnded && (failed || s.machine.Out.End != move.Sent):
+		s.feed(move.AnchorFailed, 0)
+	case at.PeerEnded || at.Arrived > s.in.runAt:
+		s.feed(move.Stirred, 0)
+	}
+	s.review()
+}
+
+// await drops mu until the stream changes, or until limit unless that is zero.
+func (s *Stream) await(limit time.Time) {
+	if s.changed == nil {
+		s.changed = make(chan struct{})
+	}
+	changed := s.changed
+	var expired <-chan time.Time
+	if !limit.IsZero() {
+		expired = time.After(time.Until(limit))
+	}
+	s.mu.Unlock()
+	defer s.mu.Lock()
+	select {
+	case <-changed:
+	case <-expired:
+	}
+}
+
+// awaitUntil reviews until done holds, and reports whether that was within limit.
+func (s *Stream) awaitUntil(limit time.Duration, done func() bool) bool {
+	for end := time.Now().Add(limit); ; s.await(end) {
+		if s.review(); done() || !time.Now().Before(end) {
+			return done()
+		}
+	}
+}
+
+func (s *Stream) wakeWaiters() {
+	if s.changed != nil {
+		close(s.changed)
+		s.changed = nil
+	}
+}
