@@ -19,6 +19,8 @@ linters:
         - (*net.TCPListener).Close
         - (*net.UnixListener).Close
         - (*os.File).Close
+        - (*github.com/sdpnet/sdpnet/internal/host.UnixConn).Close
+        - (*github.com/sdpnet/sdpnet/internal/host.UnixListener).Close
         - (*github.com/sdpnet/sdpnet.handle).Close
         - (*github.com/sdpnet/sdpnet/cm.UnixListener).Close
         - golang.org/x/sys/unix.Close

@@ -14,7 +14,7 @@ import (
 // times what its move will cost. Work is counted in bytes, and a call counts as many as
 // take TCP about as long.
 const (
-	callWork = 16 << 10
+	callWork = 32 << 10
 
 	// warmWork pays for a link on a trunk that is there. coldWork pays for a new trunk,
 	// or for a link over RDMA.
@@ -103,14 +103,15 @@ func serverAt(r realm, addr netip.AddrPort) *server {
 }
 
 // due says which moves a connection has paid for, now that its work has grown by more.
-// warmRefused says that none of the server's trunks leads to its other end.
-func (s *server) due(work, more int64, warmRefused bool) (warm, cold bool) {
+// refusedAt is its work when none of the server's trunks led to its other end, or zero.
+func (s *server) due(work, more, refusedAt int64) (warm, cold bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if work < warmWork && s.run < longRun {
+	// At the first call the server has hardly accepted, and an early refusal may mean no more.
+	if early := s.run == longRun && work > more && refusedAt == 0; work < warmWork && !early {
 		return false, false
 	}
-	if !warmRefused && len(s.liveTrunks()) > 0 {
+	if refusedAt < warmWork && len(s.liveTrunks()) > 0 {
 		return true, false
 	}
 	// Connections that are each too short for a new trunk pay for one together.

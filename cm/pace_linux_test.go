@@ -14,7 +14,7 @@ import (
 func callsUntilDue(s *server, length int) (calls int, cold bool) {
 	defer s.ended(int64(length) * callWork)
 	for calls = 1; calls <= length; calls++ {
-		if due, cold := s.due(int64(calls)*callWork, callWork, false); due {
+		if due, cold := s.due(int64(calls)*callWork, callWork, 0); due {
 			return calls, cold
 		}
 	}
@@ -49,8 +49,8 @@ func TestLinkOnATrunkComesAtOnceOnlyAfterARunOfLongConnections(t *testing.T) {
 			require.EqualValues(t, warmCalls, calls)
 			require.False(t, cold)
 		}
-		calls, _ := callsUntilDue(s, 2)
-		require.Equal(t, 1, calls)
+		calls, _ := callsUntilDue(s, 3)
+		require.Equal(t, 2, calls)
 	}
 }
 

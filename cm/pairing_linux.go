@@ -120,7 +120,7 @@ type pairing struct {
 	attempt *attempt // the one that is running
 	pace    pace
 
-	warmRefused       bool
+	refusedAt         int64 // see server.due
 	notTill, linkedAt time.Time
 	pause, hold       time.Duration
 
@@ -172,7 +172,7 @@ func (p *pairing) Traffic(n int) {
 	switch {
 	case due:
 	case p.server != nil:
-		due, cold = p.server.due(p.pace.work, work, p.warmRefused)
+		due, cold = p.server.due(p.pace.work, work, p.refusedAt)
 	case p.transport == config.SHM:
 		due = p.pace.work >= warmWork*3/2 // a knock costs little, and by now a warm dialer has come
 	default:
@@ -305,7 +305,7 @@ func (p *pairing) fail(a *attempt, err error) {
 	case errors.Is(err, net.ErrClosed):
 		p.enter(stopped)
 	case errors.Is(err, errNoTrunk):
-		p.warmRefused = true
+		p.refusedAt = p.pace.work
 	case errors.Is(err, stream.ErrLinkInUse), errors.Is(err, errCutOff) && p.cfg.Moves == config.MoveAtRandom:
 		pause = time.Millisecond
 	case errors.Is(err, errOthersWait):

@@ -127,7 +127,7 @@ func TestDialsShareOneTrunkWhichIsThenForgotten(t *testing.T) {
 	raw, addr := listenLoopback(t)
 	l, err := listenDirect(t, raw)
 	require.NoError(t, err)
-	defer l.Close()
+	defer func() { _ = l.Close() }()
 	var wg sync.WaitGroup
 	var conns [dials]Conn
 	var errs [dials]error

@@ -95,7 +95,7 @@ func filter(what string, action uint32) error {
 		argument int32
 	}{
 		"memfd":   {unix.SYS_MEMFD_CREATE, anyArgument},
-		"ptrace": {unix.SYS_PTRACE, anyArgument},
+		"ptrace":  {unix.SYS_PTRACE, anyArgument},
 		"netlink": {unix.SYS_SOCKET, unix.AF_NETLINK},
 		"unix":    {unix.SYS_SOCKET, unix.AF_UNIX},
 	}[what]
