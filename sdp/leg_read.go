@@ -71,6 +71,21 @@ func (k *Leg) Await() error {
 	return err
 }
 
+// CheckRead returns the error with which Read would fail at once, if there is one.
+func (k *Leg) CheckRead() error {
+	c := k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.interrupted(&c.reader); err != nil {
+		return err
+	}
+	defer c.watchUnread()
+	if c.peek() == nil && !c.in.unread() && (c.ending.gone || !c.anchored.peerInRun()) {
+		return ErrLeft
+	}
+	return nil
+}
+
 // Peek copies the oldest unread bytes, and leaves them unread.
 func (k *Leg) Peek(p []byte) int {
 	c := k.c

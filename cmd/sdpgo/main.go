@@ -99,6 +99,9 @@ func (b request) overlay(tc *toolchain) (tree, error) {
 	if err := files.addNet(tc.GOROOT, lib.modules); err != nil {
 		return nil, fmt.Errorf("cannot hook package net of %s in %s: %w", tc.GOVERSION, tc.GOROOT, err)
 	}
+	if err := files.addSyscall(tc.GOROOT); err != nil {
+		return nil, fmt.Errorf("cannot hook package syscall of %s in %s: %w", tc.GOVERSION, tc.GOROOT, err)
+	}
 	if err := files.addLibrary(lib, withC); err != nil {
 		return nil, fmt.Errorf("cannot read the source of sdpnet: %w", err)
 	}

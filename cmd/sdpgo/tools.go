@@ -138,7 +138,7 @@ func cover(tool command, root string, _ notes) (status int, err error) {
 	ours := map[string][]byte{}
 	for i, input := range inputs {
 		name, _ := filepath.Rel(root, input)
-		if name = filepath.ToSlash(name); name != hooksName && !strings.HasPrefix(name, "src/"+relocated) {
+		if name = filepath.ToSlash(name); name != hooksName && name != syscallHooksName && !strings.HasPrefix(name, "src/"+relocated) {
 			continue
 		}
 		text, err := os.ReadFile(input)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/status"
+	"github.com/sdpnet/sdpnet/internal/stream"
 )
 
 // Settings are those of one dial or listener.
@@ -75,6 +76,9 @@ type Stream interface {
 	RawWrite(f func(fd uintptr) bool) error
 	Detach() error
 }
+
+// Taps are for the hooks in package syscall.
+var Taps = &stream.Taps
 
 // Join lets a program that also imports the library count as one process: see package status.
 func Join(guest any) (host any) { return status.Join(guest) }

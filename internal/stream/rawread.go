@@ -20,6 +20,7 @@ type outcome struct {
 	written   []byte // to the descriptor
 	shutRead  bool
 	shutWrite bool
+	onlyRead  bool // it called syscall.Read and nothing else, as a Tap has seen
 	done      bool // what it returned
 }
 
@@ -28,6 +29,9 @@ type outcome struct {
 func (s *Stream) RawRead(f func(fd uintptr) bool) error {
 	s.rmu.Lock()
 	defer s.unlockReading()
+	if s.serveRawRead(f) {
+		return nil
+	}
 	// left is how many bytes f has been shown without taking them, or -1 before its first call.
 	for left, pause := -1, time.Duration(0); ; {
 		from, err := s.locate(left == 0)
@@ -108,6 +112,22 @@ func (s *Stream) offerNext(from source, left int, f func(fd uintptr) bool) (int,
 		return left, err
 	}
 	s.dropOffered(o.taken)
+	s.follow(o, f)
+	if o.done {
+		return 0, nil
+	} else if o.taken > 0 && o.taken < n {
+		return -1, errAgain
+	}
+	return n - o.taken, errAgain
+}
+
+// follow does to the stream what f has done to a substitute, other than reading.
+func (s *Stream) follow(o outcome, f func(fd uintptr) bool) {
+	if o.onlyRead {
+		s.in.onlyReads = codeOf(f)
+		return
+	}
+	s.in.onlyReads = 0
 	if len(o.written) > 0 {
 		_, _ = s.Write(o.written) // as on TCP, the next call meets a failure
 	}
@@ -117,12 +137,6 @@ func (s *Stream) offerNext(from source, left int, f func(fd uintptr) bool) (int,
 	if o.shutRead {
 		_ = s.CloseRead()
 	}
-	if o.done {
-		return 0, nil
-	} else if o.taken > 0 && o.taken < n {
-		return -1, errAgain
-	}
-	return n - o.taken, errAgain
 }
 
 // peekAcrossRuns copies all the bytes whose order is known, for a caller that peeks until

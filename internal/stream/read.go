@@ -18,6 +18,8 @@ type inbound struct {
 	dropped uint64        // from the anchor, as not the program's
 	heard   atomic.Bool   // the program has read since it last wrote
 
+	onlyReads uintptr // under rmu: the callback of RawRead that a Tap may serve
+
 	runAt  uint64 // the anchor's offset at which the peer's run began
 	had    uint64 // the link's bytes, up to the end of that run
 	marker marker

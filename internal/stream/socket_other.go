@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"syscall"
+
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // Off Linux there is no Pairing, and so no Stream.
@@ -28,8 +30,9 @@ func (socket) dissolve()                   {}
 
 var errNoSubstitute = errors.ErrUnsupported
 
-func offer([]byte, func(uintptr) bool) (outcome, error)   { return outcome{}, errNoSubstitute }
-func offerLast(bool, func(uintptr) bool) (outcome, error) { return outcome{}, errNoSubstitute }
+func offer([]byte, func(uintptr) bool) (outcome, error)      { return outcome{}, errNoSubstitute }
+func offerLink(*sdp.Leg, func(uintptr) bool) (outcome, bool) { return outcome{}, false }
+func offerLast(bool, func(uintptr) bool) (outcome, error)    { return outcome{}, errNoSubstitute }
 
 type watch struct{}
 

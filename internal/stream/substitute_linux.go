@@ -7,6 +7,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // substitute is a socket pair. A caller that reads through the descriptor is lent
@@ -70,7 +72,7 @@ func takeSubstitute() (substitute, error) {
 func (p substitute) giveBack() {
 	substitutes.Lock()
 	defer substitutes.Unlock()
-	if substitutes.kept && len(substitutes.free) < runtime.GOMAXPROCS(0) {
+	if substitutes.kept && len(substitutes.free) < runtime.NumCPU() {
 		substitutes.free = append(substitutes.free, p)
 	} else {
 		p.close()
@@ -90,11 +92,32 @@ func offer(bytes []byte, f func(fd uintptr) bool) (o outcome, err error) {
 			return o, errNoSubstitute // the kernel is short of memory
 		}
 	}
-	o.done = f(uintptr(p.lent))
+	o, called := callTapped(p.lent, nil, f)
+	if !called {
+		o.done = f(uintptr(p.lent))
+	}
 	o.taken = loaded
+	return p.examine(o), nil
+}
+
+// offerLink calls f with an empty socket, whose syscall.Read gives the bytes of leg.
+func offerLink(leg *sdp.Leg, f func(fd uintptr) bool) (o outcome, called bool) {
+	p, err := takeSubstitute()
+	if err != nil {
+		return o, false
+	}
+	if o, called = callTapped(p.lent, leg, f); called && !o.onlyRead {
+		return p.examine(o), true
+	}
+	p.giveBack()
+	return o, called
+}
+
+// examine adds to o what a callback has done with p, and then gives p up.
+func (p substitute) examine(o outcome) outcome {
 	// One call says which of the rest are needed.
 	polled := [...]unix.PollFd{{Fd: int32(p.lent), Events: unix.POLLIN}, {Fd: int32(p.ours), Events: unix.POLLIN}}
-	_, err = unix.Poll(polled[:], 0)
+	_, err := unix.Poll(polled[:], 0)
 	if err != nil || polled[0].Revents != 0 {
 		o.shutRead = drain(p.lent, func(b []byte) { o.taken -= len(b) })
 	}
@@ -106,7 +129,7 @@ func offer(bytes []byte, f func(fd uintptr) bool) (o outcome, err error) {
 	} else {
 		p.giveBack()
 	}
-	return o, nil
+	return o
 }
 
 // offerLast calls f with a socket that has ended, by a reset if failed is set.

@@ -63,7 +63,7 @@ func relayThrough(t *testing.T, program, way string) (report importerReport) {
 	assert.True(t, bytes.Equal(payload, p.roundTrip(t, payload)))
 	require.NoError(t, <-echoed)
 	shm := sdpnet.InfoOf(p.Conn).Paths.SHM
-	assert.Greater(t, min(shm.Sent, shm.Received), uint64(payloadSize))
+	assert.Greater(t, min(shm.Sent, shm.Received), uint64(leastFast))
 
 	query := status.Query{Process: strconv.Itoa(cmd.Process.Pid)}
 	report.listed, err = status.Ask(t.Context(), query)
@@ -84,7 +84,7 @@ func TestProgramThatImportsTheLibrary(t *testing.T) {
 		t.Run(way, func(t *testing.T) {
 			r := relayThrough(t, importer(t), way)
 			assert.Equal(t, sdpnet.SHM, r.Transport)
-			assert.Greater(t, r.Hooked.Paths.SHM.Received, uint64(payloadSize))
+			assert.Greater(t, r.Hooked.Paths.SHM.Received, uint64(leastFast))
 			assert.NotEmpty(t, r.Hooked.Moves)
 			assert.Equal(t, sdpnet.SHM, r.Own.Transport)
 			assert.NotZero(t, r.Own.Paths.SHM.Received)

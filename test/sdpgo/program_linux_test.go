@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -35,6 +36,38 @@ func TestMeansThatStayFast(t *testing.T) {
 	} {
 		t.Run(means, func(t *testing.T) { trial{program: []string{probe(t)}, way: "Dial", means: means}.requireFast(t) })
 	}
+}
+
+func TestRawReadNeedsNoSystemCall(t *testing.T) {
+	p := trial{program: []string{probe(t)}, way: "Dial", means: "RawConn.Read, counted"}.connect(t)
+	p.awaitSHM(t)
+	p.echoInTurns(t)
+	var calls int
+	_, err := fmt.Sscanf(p.stderr.String(), "calls of read: %d", &calls)
+	require.NoError(t, err)
+	t.Log(calls, "calls of read")
+	assert.Less(t, calls, payloadSize/100/2, "the probe reads 100 bytes at a time")
+}
+
+func TestRawReadThatChangesItsWays(t *testing.T) {
+	tr := trial{program: []string{probe(t)}, way: "Dial", means: "RawConn.Read, mixed"}
+	tr.requireFast(t)
+	p := tr.connect(t)
+	p.awaitSHM(t)
+	p.echoInTurns(t)
+}
+
+func TestReadBuffersStayOnTheStack(t *testing.T) {
+	dir := folderOf(t, fstest.MapFS{
+		"go.mod": text("module example.test/stack\n\ngo 1.22\n"),
+		"a_test.go": text(`package stack
+			import (_ "net"; "os"; "testing")
+			func Test(t *testing.T) {
+				f, _ := os.Open("/dev/zero")
+				if n := testing.AllocsPerRun(100, func() { var b [64]byte; f.Read(b[:]) }); n > 0 { t.Fatal(n) }
+			}`),
+	})
+	run(t, dir, nil, sdpgo(t), "test", "-vet=off")
 }
 
 func TestMeansThatMoveDown(t *testing.T) {

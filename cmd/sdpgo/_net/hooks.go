@@ -17,6 +17,8 @@ import (
 	"github.com/sdpnet/sdpnet/internal/sdpgo"
 )
 
+func init() { syscall.SdpgoTaps = sdpgo.Taps }
+
 // sdpgoState is what the library has to do with a netFD. It does not change once
 // the program has the netFD.
 type sdpgoState struct {

@@ -12,6 +12,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -80,6 +81,12 @@ func main() {
 		relay(in.(*net.TCPConn), must(l.Accept()))
 	case "RawConn.Read":
 		must(io.Copy(conn, raw{must(conn.SyscallConn())}))
+	case "RawConn.Read, counted":
+		before := readCalls()
+		must(io.CopyBuffer(struct{ io.Writer }{conn}, raw{must(conn.SyscallConn())}, make([]byte, 100)))
+		fmt.Fprintln(os.Stderr, "calls of read:", readCalls()-before)
+	case "RawConn.Read, mixed":
+		echoInsideRawRead(must(conn.SyscallConn()))
 	case "RawConn.Write":
 		must(io.Copy(raw{must(conn.SyscallConn())}, conn))
 	case "File":
@@ -136,6 +143,52 @@ func relay(in interface {
 }
 
 // raw moves bytes with system calls of its own.
+// readCalls returns how many system calls of the read family the process has made.
+func readCalls() (n int) {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/io"))), "syscr:")
+	must(fmt.Sscan(rest, &n))
+	return n
+}
+
+// echoInsideRawRead has one callback that mostly calls only syscall.Read, on a buffer on its
+// stack, but now and then uses the descriptor in other ways. The deadline must still work.
+func echoInsideRawRead(raw syscall.RawConn) {
+	var calls int
+	var got []byte
+	var ended bool
+	callback := func(fd uintptr) bool {
+		var buf [500]byte
+		var n int
+		var err error
+		if calls++; calls%7 == 0 {
+			n, _, err = syscall.Recvfrom(int(fd), buf[:], 0)
+		} else {
+			n, err = syscall.Read(int(fd), buf[:])
+		}
+		if err == syscall.EAGAIN {
+			return false
+		}
+		got, ended = append(got[:0], buf[:must(n, err)]...), n == 0
+		if calls%5 == 0 && n > 0 {
+			got = got[max(first(syscall.Write(int(fd), got)), 0):]
+		}
+		return true
+	}
+	for i := 0; !ended; i++ {
+		if i%101 == 100 {
+			check(conn.SetReadDeadline(time.Unix(1, 0)))
+			if err := raw.Read(callback); !errors.Is(err, os.ErrDeadlineExceeded) {
+				check(fmt.Errorf("after the deadline: %v", err))
+			}
+			check(conn.SetReadDeadline(time.Time{}))
+		}
+		check(raw.Read(callback))
+		must(conn.Write(got))
+	}
+}
+
+func first(n int, _ error) int { return n }
+
 type raw struct{ conn syscall.RawConn }
 
 func (r raw) Read(p []byte) (n int, err error) {
