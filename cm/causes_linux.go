@@ -56,9 +56,10 @@ func (p *pairing) failed(err error) {
 func (p *pairing) noGreeting(why error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	wanted := p.phase != stopped
 	p.enter(stopped)
 	switch {
-	case why == nil:
+	case why == nil, !wanted:
 	case p.dialed && errors.Is(why, errEndedUngreeted):
 		p.untold = why // the server may just have closed
 	default:

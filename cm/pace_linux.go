@@ -18,12 +18,14 @@ const (
 
 	// warmWork pays for a link on a trunk that is there. coldWork pays for a new trunk,
 	// or for a link over RDMA.
-	warmWork = 64 * callWork
+	warmWork = 96 * callWork
 	coldWork = 512 * callWork
 
 	// A link on a trunk pays if the connection goes on to do gainfulWork. Once enough of a
-	// server's connections in a row have, the next one does not wait.
-	gainfulWork = 48 * callWork
+	// server's connections in a row have, the next one does not wait. Work beyond that counts
+	// toward a new trunk, and a dialer that has paid for one is waiting by knockWork.
+	gainfulWork = 64 * callWork
+	knockWork   = 80 * callWork
 	longRun     = 4
 
 	// A connection that still has traffic at livelyAge hardly notices what a move costs. A
@@ -76,6 +78,7 @@ type server struct {
 	unpaid int64    // the work that connections have done for want of one
 	run    int      // connections in a row that did gainfulWork
 
+	hadTrunk   bool
 	shares     bool // a link has been proven
 	plainUntil time.Time
 }
@@ -107,18 +110,16 @@ func serverAt(r realm, addr netip.AddrPort) *server {
 func (s *server) due(work, more, refusedAt int64) (warm, cold bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// At the first call the server has hardly accepted, and an early refusal may mean no more.
-	if early := s.run == longRun && work > more && refusedAt == 0; work < warmWork && !early {
+	if refusedAt < warmWork && len(s.liveTrunks()) > 0 {
+		// At the first call the server has hardly accepted, and an early refusal may mean no more.
+		return work >= warmWork || s.run == longRun && work > more && refusedAt == 0, false
+	}
+	if work < gainfulWork {
 		return false, false
 	}
-	if refusedAt < warmWork && len(s.liveTrunks()) > 0 {
-		return true, false
-	}
 	// Connections that are each too short for a new trunk pay for one together.
-	if work >= warmWork {
-		s.unpaid += more
-	}
-	if s.unpaid < coldWork || work < warmWork {
+	s.unpaid += more
+	if s.unpaid < coldWork {
 		return false, false
 	}
 	s.unpaid -= coldWork / 4 // the attempt has its cost, even if the connection ends first
@@ -139,17 +140,23 @@ func (s *server) knownTrunks() []*trunk {
 	return s.liveTrunks()
 }
 
-// proven records that t has led to the server.
-func (s *server) proven(t *trunk) {
+// add records that t's process has knocked for a connection to the server.
+func (s *server) add(t *trunk) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if known := s.liveTrunks(); !slices.Contains(known, t) {
 		s.trunks, s.unpaid = slices.Concat([]*trunk{t}, known[:min(len(known), maxWorkers-1)]), 0
 		t.OnEnd(func() { s.knownTrunks() }) // which lets go of it
-		if s.shares {
+		if s.hadTrunk {
 			t.SetLinger(reusedLinger)
 		}
 	}
+	s.hadTrunk = true
+}
+
+func (s *server) proven() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.shares = true
 }
 

@@ -22,21 +22,21 @@ func callsUntilDue(s *server, length int) (calls int, cold bool) {
 }
 
 func TestConnectionsPayForATrunkTogether(t *testing.T) {
-	const warmCalls, coldCalls = warmWork / callWork, coldWork / callWork
+	const gainfulCalls, coldCalls = gainfulWork / callWork, coldWork / callWork
 	s := new(server)
 	for range 1000 {
-		calls, _ := callsUntilDue(s, warmCalls-1)
+		calls, _ := callsUntilDue(s, gainfulCalls-1)
 		require.Zero(t, calls, "one that is too short for any link asks for a trunk")
 	}
 	calls, cold := callsUntilDue(new(server), 10*coldCalls)
-	require.Equal(t, warmCalls+coldCalls-1, calls)
+	require.Equal(t, gainfulCalls+coldCalls-1, calls)
 	require.True(t, cold)
 
 	connections := 0
 	for cold = false; !cold; connections++ {
-		_, cold = callsUntilDue(s, 2*warmCalls-1)
+		_, cold = callsUntilDue(s, 2*gainfulCalls-1)
 	}
-	require.Equal(t, coldCalls/warmCalls, connections)
+	require.Equal(t, coldCalls/gainfulCalls, connections)
 }
 
 func TestLinkOnATrunkComesAtOnceOnlyAfterARunOfLongConnections(t *testing.T) {

@@ -174,7 +174,7 @@ func (p *pairing) Traffic(n int) {
 	case p.server != nil:
 		due, cold = p.server.due(p.pace.work, work, p.refusedAt)
 	case p.transport == config.SHM:
-		due = p.pace.work >= warmWork*3/2 // a knock costs little, and by now a warm dialer has come
+		due = p.pace.work >= knockWork // a knock costs little
 	default:
 		due = p.pace.work >= coldWork
 	}

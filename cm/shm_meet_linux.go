@@ -180,6 +180,7 @@ func (d *shmDialer) meet(ctx context.Context, cold bool) (m meeting, err error) 
 	}
 	t, err := d.awaitKnock(ctx)
 	if err == nil {
+		d.server.add(t)
 		m, err = d.request(ctx, t)
 	}
 	if errors.Is(err, errNoTrunk) {
@@ -200,7 +201,7 @@ func (d *shmDialer) request(ctx context.Context, t *trunk) (meeting, error) {
 	m.binding = t.binding
 	m.judged = func(err error, _ [][32]byte) {
 		if err == nil {
-			d.server.proven(t)
+			d.server.proven()
 		} else if errors.Is(err, errUnprovenLink) {
 			t.Retire()
 		}
@@ -242,7 +243,10 @@ func (d *shmDialer) awaitKnock(ctx context.Context) (*trunk, error) {
 }
 
 // trunkOf returns our trunk to peer, and makes one of c if there is none. It owns c.
+// Later connections will use the trunk, so it is made even if this one ends meanwhile.
 func trunkOf(ctx context.Context, c *host.UnixConn, peer process, binding []byte) (*trunk, error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), waitFor)
+	defer cancel()
 	t, err := trunkTo(ctx, trunkKey{process: peer}, func(t *trunk) (err error) {
 		if err := chargeTrunk(); err != nil {
 			return err
@@ -278,12 +282,13 @@ func newSHMAcceptor(a anchor, at place, id anchorID, gs *guests) *pairing {
 }
 
 func (a *shmAcceptor) meet(ctx context.Context, _ bool) (meeting, error) {
-	ctx, cancel := context.WithTimeout(ctx, waitFor)
+	// A meeting that has begun serves later connections too, so it does not end with this one.
+	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), waitFor)
 	defer cancel()
-	if err := a.knock(ctx); err != nil {
+	if err := a.knock(limit); err != nil {
 		return meeting{}, err
 	}
-	<-ctx.Done()
+	_ = sleep(ctx, waitFor)
 	return meeting{}, errNotTakenUp
 }
 
@@ -310,9 +315,6 @@ func (a *shmAcceptor) knock(ctx context.Context) error {
 		c.Close()
 		return err
 	}
-	// Others may come to depend on the trunk, so it does not end with this attempt.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), waitFor)
-	defer cancel()
 	g, err := a.guests.admit(c)
 	if err != nil {
 		return err
