@@ -297,6 +297,14 @@ func TestExitOfAClientThatOnlyWritesLosesNothing(t *testing.T) {
 			client := start()
 			client.do("dial", network, address)
 			c := testnet.Accept(t, l)
+			var in testnet.Stream
+			exited := make(chan struct{})
+			reading := testnet.Go(func() error {
+				if round%2 == 0 { // which leaves the bytes in the kernels until then
+					<-exited
+				}
+				return in.Drain(c)
+			})
 			const piece = 4000
 			pieces := 1 + round%12
 			for range pieces - 1 {
@@ -305,8 +313,8 @@ func TestExitOfAClientThatOnlyWritesLosesNothing(t *testing.T) {
 			}
 			client.Send("send-and-exit", piece, false)
 			require.NoError(t, client.Wait())
-			var in testnet.Stream
-			require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(c) }))
+			close(exited)
+			require.Equal(t, io.EOF, reading.Wait(t))
 			require.EqualValues(t, pieces*piece, in.Offset)
 			if paths := sdpnet.InfoOf(c).Paths; paths.SHM.Received+paths.RDMA.Received > 0 {
 				moves++
