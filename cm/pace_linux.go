@@ -36,7 +36,7 @@ const (
 	fewLinks  = 256
 )
 
-// openLinks counts the links of anchored streams.
+// openLinks counts the anchored streams that have a link or are trying for one.
 var openLinks atomic.Int64
 
 // A pace counts a connection's work on TCP.
@@ -44,6 +44,7 @@ type pace struct {
 	since  time.Time
 	work   int64 // since then
 	large  bool  // a call since then was not small
+	old    bool  // it has had traffic past livelyAge
 	lively bool  // it has paid for any move
 }
 
@@ -52,13 +53,16 @@ func (p *pace) add(n int, now time.Time) int64 {
 	work := callWork + int64(n)
 	p.work, p.large = p.work+work, p.large || n > smallCall
 	if !p.lively && now.Sub(p.since) >= livelyAge {
-		p.lively = p.work >= warmWork || openLinks.Load() < fewLinks
+		p.old, p.lively = true, p.work >= warmWork
 		if !p.lively && p.large {
-			*p = pace{since: now}
+			*p = pace{since: now, old: true}
 		}
 	}
 	return work
 }
+
+// paysForAnyMove leaves out what the connection may gain from its server's others.
+func (p *pace) paysForAnyMove() bool { return p.lively || p.old && openLinks.Load() < fewLinks }
 
 // A realm is where the name of an anchor holds.
 type realm struct {

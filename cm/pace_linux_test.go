@@ -58,7 +58,7 @@ func TestSlowConnectionGetsALinkOnlyIfThatIsCheap(t *testing.T) {
 	secondsUntilLively := func(size int) int {
 		p := pace{since: time.Unix(0, 0)}
 		for second := 1; second <= 100; second++ {
-			if p.add(size, time.Unix(int64(second), 0)); p.lively {
+			if p.add(size, time.Unix(int64(second), 0)); p.paysForAnyMove() {
 				return second
 			}
 		}

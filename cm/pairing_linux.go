@@ -168,7 +168,7 @@ func (p *pairing) Traffic(n int) {
 	if p.phase != idle || now.Before(p.notTill) {
 		return
 	}
-	due, cold := p.pace.lively, true
+	due, cold := p.pace.paysForAnyMove(), true
 	switch {
 	case due:
 	case p.server != nil:
@@ -196,10 +196,10 @@ func (p *pairing) enter(next phase) {
 	if p.attempt != nil {
 		p.attempt.cancel()
 	}
-	if p.phase == linked {
+	if p.phase != idle && p.phase != stopped {
 		openLinks.Add(-1)
 	}
-	if next == linked {
+	if next != idle && next != stopped {
 		openLinks.Add(1)
 	}
 	p.phase, p.attempt = next, nil
