@@ -34,6 +34,10 @@ const (
 	smallCall = 1 << 10
 	livelyAge = time.Second
 	fewLinks  = 256
+
+	// A stream leaves Writes that are far apart on TCP, so a mere heartbeat gets no link.
+	burstCalls = 3
+	burstTime  = 250 * time.Millisecond
 )
 
 // openLinks counts the anchored streams that have a link or are trying for one.
@@ -44,18 +48,25 @@ type pace struct {
 	since  time.Time
 	work   int64 // since then
 	large  bool  // a call since then was not small
-	old    bool  // it has had traffic past livelyAge
+	old    bool  // it has had a burst past livelyAge
 	lively bool  // it has paid for any move
+
+	burstAt time.Time
+	burst   int // calls since then
 }
 
 // add counts a call that moved n bytes, and returns its work.
 func (p *pace) add(n int, now time.Time) int64 {
 	work := callWork + int64(n)
 	p.work, p.large = p.work+work, p.large || n > smallCall
-	if !p.lively && now.Sub(p.since) >= livelyAge {
+	if now.Sub(p.burstAt) > burstTime {
+		p.burstAt, p.burst = now, 0
+	}
+	p.burst++
+	if !p.lively && p.burst >= burstCalls && now.Sub(p.since) >= livelyAge {
 		p.old, p.lively = true, p.work >= warmWork
 		if !p.lively && p.large {
-			*p = pace{since: now, old: true}
+			p.since, p.work, p.large = now, 0, false
 		}
 	}
 	return work

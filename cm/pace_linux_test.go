@@ -55,20 +55,24 @@ func TestLinkOnATrunkComesAtOnceOnlyAfterARunOfLongConnections(t *testing.T) {
 }
 
 func TestSlowConnectionGetsALinkOnlyIfThatIsCheap(t *testing.T) {
-	secondsUntilLively := func(size int) int {
+	secondsUntilLively := func(calls, size int) int {
 		p := pace{since: time.Unix(0, 0)}
 		for second := 1; second <= 100; second++ {
-			if p.add(size, time.Unix(int64(second), 0)); p.paysForAnyMove() {
+			for range calls {
+				p.add(size, time.Unix(int64(second), 0))
+			}
+			if p.paysForAnyMove() {
 				return second
 			}
 		}
 		return 0
 	}
-	require.Equal(t, 1, secondsUntilLively(16<<10))
+	require.Equal(t, 1, secondsUntilLively(4, 16<<10))
+	require.Zero(t, secondsUntilLively(2, 0), "a heartbeat")
 	openLinks.Add(fewLinks)
 	defer openLinks.Add(-fewLinks)
-	require.Zero(t, secondsUntilLively(16<<10))
-	require.EqualValues(t, warmWork/callWork, secondsUntilLively(0))
+	require.Zero(t, secondsUntilLively(4, 16<<10))
+	require.EqualValues(t, warmWork/callWork/4, secondsUntilLively(4, 0))
 }
 
 func TestFlappingLinkIsLeftAloneForLonger(t *testing.T) {

@@ -50,7 +50,7 @@ func (f fleet) moveUp(t testing.TB) {
 	for _, c := range f {
 		for round := 0; number(c.client.do("moved")) < c.size; round++ {
 			require.Less(t, round, 200, "only %s of %d streams have moved up", c.client.do("moved"), c.size)
-			c.carry(64)
+			c.client.do("chat", 64)
 			if round > 10 {
 				time.Sleep(100 * time.Millisecond)
 			}

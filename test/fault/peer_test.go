@@ -242,6 +242,10 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = p.hold(args[0], args[1], number(args[2]))
 	case "carry":
 		err = carry(p.idle, number(args[0]))
+	case "chat": // round trips in quick succession on each held connection, as a stream needs to move up
+		for _, c := range p.idle {
+			err = errors.Join(err, carry([]net.Conn{c, c, c}, number(args[0])))
+		}
 	case "carry-some":
 		err = carry(p.idle[number(args[1]):number(args[2])], number(args[0]))
 	case "moved": // the count of held connections that have

@@ -49,10 +49,8 @@ func TestCrowdOfSlowConnectionsGetsFewLinks(t *testing.T) {
 	client.do("hold", testnet.Auto, start(t).serve(testnet.Auto, "127.0.0.1:0"), size)
 	for range 3 {
 		time.Sleep(1100 * time.Millisecond)
-		client.do("carry", 16<<10)
+		client.do("chat", 16<<10)
 	}
-	client.do("carry", 16<<10) // a stream that has been silent first takes the anchor
-	client.do("carry", 16<<10)
 	moved := number(client.do("moved"))
 	require.Positive(t, moved)
 	require.Less(t, moved, size*3/4)
