@@ -19,11 +19,11 @@ import (
 )
 
 // end reads k to its end, and checks that against the bytes that the dead
-// peer's Writes took. Only RDMA may lose some, and must then say so.
+// peer's Writes took. Only a direct RDMA connection may lose some, and must then say so.
 func (k link) end(t *testing.T, in *testnet.Stream, written int64) {
 	t.Helper()
 	err := testnet.Do(t, func() error { return in.Drain(k) })
-	if testenv.TransportOf(k.network) == "rdma" && errors.Is(err, syscall.ECONNRESET) {
+	if k.network == "rdma" && errors.Is(err, syscall.ECONNRESET) {
 		return
 	}
 	require.Equal(t, io.EOF, err)

@@ -3,6 +3,7 @@
 package fault
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -40,6 +41,8 @@ type peer struct {
 	relay    *relay
 	pest     pest
 	soak     *soakClient
+	pacer    *pacer
+	ballast  []byte
 }
 
 // runPeer answers each command with a line that starts with "ok" or "error".
@@ -228,6 +231,33 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		if err == nil {
 			os.Exit(0)
 		}
+	case "write-and-exit":
+		if err = p.out.Send(p.conn, number(args[0])*number(args[1]), number(args[1])); err == nil {
+			os.Exit(0)
+		}
+	case "fill":
+		return testnet.Fill(p.conn, &p.out)
+	case "delay":
+		err = p.conn.(sdpnet.Conn).SetNoDelay(false)
+	case "no-keepalive":
+		err = p.conn.(sdpnet.Conn).SetKeepAlive(false)
+	case "raw-echo":
+		go rawEcho(p.conn)
+	case "pace":
+		p.pacer = startPacer(p.conn)
+	case "paced":
+		return p.pacer.trips.Load(), p.pacer.failure()
+	case "unpace":
+		err = p.pacer.finish()
+	case "fast-bytes":
+		return testnet.FastBytes(p.conn), nil
+	case "close-write":
+		err = p.conn.(sdpnet.Conn).CloseWrite()
+	case "serve-http":
+		go serveHTTP(p.listener)
+	case "serve-frugally":
+		p.ballast = bytes.Repeat([]byte{1}, number(args[0]))
+		go serveFrugally(p.listener)
 	case "spawn": // a child that takes this process's commands from now on
 		child := exec.Command("/proc/self/exe")
 		child.Stdin, child.Stdout = os.Stdin, os.Stdout

@@ -17,12 +17,10 @@ import (
 // exhaust takes all but spare of this process's descriptors.
 func (p *peer) exhaust(spare int) error {
 	// The runtime's poller needs descriptors of its own first.
-	r, w, err := os.Pipe()
-	if err != nil {
-		return err
+	if r, w, err := os.Pipe(); err == nil {
+		r.Close()
+		w.Close()
 	}
-	r.Close()
-	w.Close()
 	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: 128}); err != nil {
 		return err
 	}

@@ -94,7 +94,7 @@ type soakClient struct {
 	stop                  context.CancelFunc
 	workers               []*testnet.Call
 	completed, cut, bytes atomic.Int64
-	movedDown             atomic.Int64 // sessions that have left a link which had carried bytes
+	movedDown             atomic.Int64 // small exchanges that took TCP though their stream had moved
 }
 
 func startSoak(network, safe, doomed string, seed uint64) *soakClient {
@@ -146,17 +146,16 @@ func (s *soakClient) session(random *rand.Rand, network, address string) error {
 		return err
 	}
 	defer c.Close()
-	defer func() {
-		if testnet.Moved(c) && slices.ContainsFunc(sdpnet.InfoOf(c).Moves, func(m sdpnet.Move) bool { return m.To == sdpnet.TCP }) {
-			s.movedDown.Add(1)
-		}
-	}()
 	if err := c.SetDeadline(time.Now().Add(testenv.Patience())); err != nil {
 		return err
 	}
 	size := func(bits int) int { return 1 + random.IntN(1<<random.IntN(testenv.Scale(bits, min(bits, 18))+1)) }
 	exchange := func(n int) error {
+		moved, onTCP := testnet.Moved(c), sdpnet.InfoOf(c).Paths.TCP.Sent
 		err := testnet.RoundTrip(c, random.Uint32(), n)
+		if moved && n < 1000 && sdpnet.InfoOf(c).Paths.TCP.Sent > onTCP {
+			s.movedDown.Add(1)
+		}
 		if err == nil {
 			s.bytes.Add(int64(n))
 		}

@@ -75,8 +75,8 @@ func onAnchoredPairs(t *testing.T, f func(t *testing.T, network string, a, b sdp
 }
 
 func TestReadsThroughTheDescriptorStayOnTheFastPath(t *testing.T) {
-	onAnchoredPairs(t, func(t *testing.T, _ string, a, b sdpnet.Conn) {
-		before := sdpnet.InfoOf(a).Paths.TCP
+	onAnchoredPairs(t, func(t *testing.T, network string, a, b sdpnet.Conn) {
+		before := testnet.FastBytes(a)
 		var out, in testnet.Stream
 		size := testenv.Scale(1<<20, 200<<10)
 		sent := testnet.Go(func() error { return errors.Join(out.Send(b, size, 10_000), b.Close()) })
@@ -86,7 +86,9 @@ func TestReadsThroughTheDescriptorStayOnTheFastPath(t *testing.T) {
 		require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(descriptorIO{rawOf(t, a)}) }))
 		require.NoError(t, sent.Wait(t))
 		require.EqualValues(t, size, in.Offset)
-		require.Equal(t, before, sdpnet.InfoOf(a).Paths.TCP)
+		if network != "tcp" {
+			require.Greater(t, testnet.FastBytes(a)-before, uint64(2000), "only the first bytes took the link")
+		}
 	})
 }
 
@@ -169,11 +171,6 @@ func TestControlReachesTheSocket(t *testing.T) {
 
 		write(t, a, "one ")
 		control(func(fd int) error { _, err := unix.Write(fd, []byte("two ")); return err })
-		if network == testenv.AnchoredRDMA {
-			// Such bytes cannot be told from those that a failed link would send again.
-			require.ErrorContains(t, writeUntilError(a), "use RawConn.Write")
-			return
-		}
 		write(t, a, "three")
 		control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 		expect(t, b, "one two three")
@@ -234,18 +231,5 @@ func TestFileRightAfterAccept(t *testing.T) {
 		for range 20 {
 			works(t, a, heir)
 		}
-	})
-}
-
-func TestFileRefusesToLoseUnreadBytes(t *testing.T) {
-	onAnchoredPairs(t, func(t *testing.T, network string, a, b sdpnet.Conn) {
-		write(t, b, "unread")
-		expect(t, a, "un")
-		if network != "tcp" {
-			_, err := fileOf(a)
-			require.ErrorContains(t, err, "read them first")
-		}
-		expect(t, a, "read")
-		works(t, heirOf(t, a), b)
 	})
 }

@@ -47,8 +47,9 @@ type composer struct {
 	slack  int // how much any TCP takes with no reader
 }
 
-// compose makes the script of a seed: a connection's whole life.
-func compose(seed uint64) []step {
+// compose makes the script of a seed: a connection's whole life. If the connection
+// has a socket, one script in three uses its descriptor.
+func compose(seed uint64, hasSocket bool) []step {
 	c := &composer{Rand: rand.New(rand.NewPCG(seed, 0)), slack: 1 << 20}
 	ends := [2]*model{{index: 0}, {index: 1}}
 	ends[0].peer, ends[1].peer = ends[1], ends[0]
@@ -61,6 +62,9 @@ func compose(seed uint64) []step {
 	}
 	play := func(steps int) {
 		for range steps {
+			if hasSocket && seed%3 == 0 && c.IntN(5) == 0 {
+				c.descriptor(ends[c.IntN(2)])
+			}
 			pick := c.IntN(93) // the sum of the weights
 			for _, move := range moves {
 				if pick -= move.weight; pick < 0 {

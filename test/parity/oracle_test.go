@@ -101,7 +101,7 @@ func runOracle(t *testing.T, network string, options sdpnet.Options, scripts int
 	for i, hits := 0, 0; i < scripts || zeroCopy && hits < scripts/2; i++ {
 		require.Less(t, i, 20*scripts, "only %d scripts used zero copy", hits)
 		seed, before := first+uint64(i), uncopied()
-		script := compose(seed)
+		script := compose(seed, network == "tcp" || testenv.Anchored(network))
 		want := perform(t, seed, script, reference, dialTCP, nil)
 		perform(t, seed, script, subject, dial, want)
 		if uncopied() > before {

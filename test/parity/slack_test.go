@@ -21,9 +21,9 @@ import (
 // Programs that write on both ends before either reads depend on the slack.
 func TestSlackInBothDirections(t *testing.T) {
 	testenv.AllTransports(t, func(t *testing.T, network string) {
-		// The kernel's slack varies with its settings and its overhead.
+		// The kernel's slack, which an anchored stream has too, varies with its settings and its overhead.
 		slack := 4_000_000
-		if network == "tcp" {
+		if network == "tcp" || testenv.Anchored(network) {
 			slack = testenv.Scale(1<<20, 32<<10)
 		}
 		for _, size := range []int{1, 100, 4096, 65537, slack} {

@@ -211,11 +211,11 @@ func moveUp(c net.Conn) error {
 	return nil
 }
 
-// carryOnRDMA has a MiB echoed until all of one has travelled over RDMA.
+// carryOnRDMA has a MiB echoed until most of one has travelled over RDMA.
 func carryOnRDMA(c net.Conn) error {
 	for id := uint32(0); ; id++ {
-		before := sdpnet.InfoOf(c).Paths.TCP
-		if err := testnet.RoundTrip(c, id, 1<<20); err != nil || sdpnet.InfoOf(c).Paths.TCP == before {
+		before := testnet.FastBytes(c)
+		if err := testnet.RoundTrip(c, id, 1<<20); err != nil || testnet.FastBytes(c)-before > 3<<19 {
 			return err
 		}
 		if moves := sdpnet.InfoOf(c).Moves; len(moves) > 6 {

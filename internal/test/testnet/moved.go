@@ -15,6 +15,12 @@ func Moved(c net.Conn) bool {
 	return paths.SHM.Sent+paths.RDMA.Sent > 0 && paths.SHM.Received+paths.RDMA.Received > 0
 }
 
+// FastBytes returns how many bytes c has sent and received on fast paths.
+func FastBytes(c net.Conn) uint64 {
+	paths := sdpnet.InfoOf(c).Paths
+	return paths.SHM.Sent + paths.RDMA.Sent + paths.SHM.Received + paths.RDMA.Received
+}
+
 // EchoUntilMoved makes round trips to a peer that echoes, until c has [Moved].
 func EchoUntilMoved(c net.Conn) error {
 	giveUp := time.Now().Add(testenv.Patience() * 3 / 4) // ahead of the watchdogs, which cannot say why

@@ -13,6 +13,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"testing"
 	"time"
 
@@ -161,6 +162,20 @@ func MoveUp(t testing.TB, a, b net.Conn) {
 		}
 		return fmt.Errorf("the stream does not move: %v; at the other end: %v", sdpnet.InfoOf(a).PassedOver, sdpnet.InfoOf(b).PassedOver)
 	}))
+}
+
+// Fill writes s until c, whose peer does not read, takes no more. It returns how far s has come.
+func Fill(c net.Conn, s *Stream) (int64, error) {
+	for before := int64(-1); s.Offset != before || s.Offset == 0; {
+		before = s.Offset
+		if err := c.SetWriteDeadline(time.Now().Add(testenv.Scale(200*time.Millisecond, time.Second))); err != nil {
+			return s.Offset, err
+		}
+		if err := s.Send(c, 1<<30, 8<<10); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return s.Offset, err
+		}
+	}
+	return s.Offset, c.SetWriteDeadline(time.Time{})
 }
 
 // ServeEcho sends back what each of l's connections receives, until l closes.
