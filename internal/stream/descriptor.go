@@ -52,7 +52,7 @@ func (s *Stream) lendDescriptor() syscall.RawConn {
 
 // RawControl calls f with the anchor's descriptor, on which it first puts the bytes that
 // are unread. Afterwards the stream follows whatever f has done.
-func (s *Stream) RawControl(f func(fd uintptr)) error {
+func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 	s.mu.Lock()
 	if s.machine.Life != move.Open {
 		s.mu.Unlock()
@@ -64,8 +64,14 @@ func (s *Stream) RawControl(f func(fd uintptr)) error {
 	if s.leg != nil {
 		s.prepareControl()
 	}
+	endAhead, read := !s.machine.In.Plain() && !s.socket.endTaken(), s.in.read.Load()
 	s.mu.Unlock()
-	defer s.endControl()
+	defer func() {
+		if endAhead && s.tookEndEarly(read) {
+			err = errUnreadInLink
+		}
+		s.endControl()
+	}()
 	return bare(raw.Control(f))
 }
 
@@ -81,6 +87,19 @@ func (s *Stream) prepareControl() {
 		s.feed(move.Recall, 0)
 	}
 	s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked && !m.Out.Owes() && m.Out.Phase != move.Fetching })
+}
+
+// tookEndEarly reports whether the program has read the peer's FIN through the descriptor,
+// ahead of bytes that could not leave the link. A Read can take a FIN too, along with the
+// anchor's last bytes, so none must have come past read.
+func (s *Stream) tookEndEarly(read uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.review(); s.unread == 0 || s.machine.In.Repeats > 0 || s.in.shut || !s.rmu.TryLock() {
+		return false
+	}
+	defer s.rmu.Unlock()
+	return s.in.read.Load() == read && s.socket.endTaken()
 }
 
 func (s *Stream) endControl() {
@@ -165,6 +184,9 @@ func (s *Stream) countForeignReads() {
 	lent := e.lent || e.controls > 0
 	e.lent = false
 	at, err := s.offsets()
+	if err == nil && at.Read > s.in.offset() {
+		s.socket.pastUrgent(func() { at, err = s.offsets() })
+	}
 	if err != nil || at.Read <= s.in.offset() || at.Ended && at.PeerEnded {
 		return
 	}

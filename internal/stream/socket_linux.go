@@ -94,6 +94,26 @@ func (s socket) peerEnded() bool {
 	return err == nil && at.PeerEnded
 }
 
+// endTaken reports whether the peer's FIN has come and been read. Until then it takes memory.
+func (s socket) endTaken() bool {
+	if host.Poll(s, unix.POLLRDHUP)&(unix.POLLRDHUP|unix.POLLERR) != unix.POLLRDHUP || !s.peerEnded() {
+		return false
+	}
+	held, err := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MEMINFO) })
+	return err == nil && held == 0
+}
+
+// pastUrgent runs f while the kernel counts all the bytes that wait. It would stop at an urgent one.
+func (s socket) pastUrgent(f func()) {
+	_ = s.Control(func(fd uintptr) {
+		if inline, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_OOBINLINE); err == nil && inline == 0 {
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_OOBINLINE, 1)
+			defer func() { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_OOBINLINE, 0) }()
+		}
+		f()
+	})
+}
+
 // readShut reports whether our own end has shut its reading down.
 func (s socket) readShut() bool {
 	return host.Poll(s, unix.POLLRDHUP)&unix.POLLRDHUP != 0 && !s.peerEnded()

@@ -23,6 +23,8 @@ func (socket) waiting() int                { return 0 }
 func (socket) unsent() int                 { return 0 }
 func (socket) trouble() (bool, bool)       { return false, false }
 func (socket) peerEnded() bool             { return false }
+func (socket) endTaken() bool              { return false }
+func (socket) pastUrgent(func())           {}
 func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }
 func (socket) growSendBuffer(int)          {}
