@@ -92,11 +92,15 @@ func (k *Leg) PostNote(n link.Note) {
 	c := k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.ending.gone {
-		c.anchored.queue = append(c.anchored.queue, n)
+	switch a := c.anchored; {
+	case c.ending.gone:
+	case len(a.queue) == maxNotes:
+		c.fail(violation("count of answers that it gives no credit for", maxNotes+1, maxNotes))
+	default:
+		a.queue = append(a.queue, n)
 		c.out.pending |= pendingNotes
-		c.armAndSend()
 	}
+	c.armAndSend()
 }
 
 // NextNote takes in what has arrived, and returns the oldest note.

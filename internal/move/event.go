@@ -36,6 +36,7 @@ const (
 	Recall                             // the program may use the descriptor, or an operator wants TCP
 	Lay                                // bytes have lain on the link with no Read
 	Overdue                            // the answer to a recall is late
+	Stranded                           // they can no longer go back, and the program seems to wait on its descriptor
 	Stirred                            // the anchor has a FIN, or bytes that come after the run
 	TookAnchor                         // the program has read N bytes of the anchor
 	TookLink                           // it has read bytes of the link

@@ -83,6 +83,7 @@ func (s *step) sharedEvent(e Event) {
 		s.breakOff()
 	case Released:
 		s.Link, s.Out.Permit, s.In.Inherited = NoLink, Uninvited, s.In.Unsure
+		s.change(Passing, OnAnchor)
 	case Breached:
 		s.breach()
 	case AnchorFailed:
@@ -168,23 +169,22 @@ func (s *step) finishClose() {
 	}
 	expectsRepeats := s.In.Unsure || s.In.Repeats > 0
 	switch {
-	case s.Broken, s.In.hasRun(), s.Heir && s.In.Repeats > 0:
+	case s.Broken, s.In.hasRun():
 		s.closeAnchor(ResetAnchor)
 	case s.Out.Phase == Repeating && (s.Heir || s.Out.Debt == Counted):
 		// The peer needs these bytes.
 	case !expectsRepeats:
 		s.closeAnchor(0)
 	case s.Life == Parting:
-		s.Life = Lingering
-		if !s.Heir {
-			s.Out = Sender{End: Sent}
-			s.do(SendFIN)
-		}
+		s.Life, s.Out = Lingering, Sender{End: Sent}
+		s.do(SendFIN)
 	}
 }
 
+// giveUpClose ends the lingering once the peer has our FIN, after which a reset costs it
+// nothing. An heir needs that reset, as it would take repeats for the stream.
 func (s *step) giveUpClose() {
-	if s.Life == Lingering {
+	if s.Life == Lingering && !s.Heir {
 		s.closeAnchor(0)
 	} else {
 		s.closeAnchor(ResetAnchor)

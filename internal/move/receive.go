@@ -119,6 +119,8 @@ func (s *step) receivingEvent(e Event) {
 		if r.Recall == Asked {
 			r.Recall = Late
 		}
+	case Stranded:
+		s.breakOff()
 	case Stirred:
 		s.stirred()
 	case TookAnchor:
@@ -164,6 +166,10 @@ func (s *step) takeNote(e Event) {
 	switch {
 	case e.Kind == GotUp && r.Phase == Inviting && e.N >= 0:
 		r.Phase, r.Before, r.Unsure = InRun, e.N, s.Remote
+	case (e.Kind == GotUp || e.Kind == GotDown) && r.Phase == Inviting && s.Remote:
+		s.cut() // the peer has given the link up, and its next bytes have overtaken this
+	case e.Kind == GotBack && r.Recalling() && s.Remote && !r.Unsure:
+		// Likewise, and their header has said the same.
 	case e.Kind == GotDown && r.Phase == InRun:
 		// All of the run's bytes were confirmed, so only those that go back can come again.
 		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()

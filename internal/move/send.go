@@ -98,7 +98,7 @@ func (s *step) sendingEvent(e Event) {
 	case Pass:
 		s.change(Left, Passing)
 	case Passed:
-		if e.N == 0 {
+		if e.N == 0 && s.Life == Open {
 			s.change(Passing, Left)
 		}
 		s.change(Passing, OnAnchor)
@@ -137,7 +137,7 @@ func (s *step) stopped(uncertain int) {
 		s.tell(SendDown)
 	case o.Bypassed:
 		s.breakOff()
-	case s.Link == Parted && s.Life < Parting:
+	case s.Link == Parted:
 		// The peer's program has read none of them, and its heir knows of no header.
 		o.Phase, o.Debt = Repeating, Sole
 	default:
@@ -162,6 +162,9 @@ func (s *step) fetched(n int) {
 		return
 	}
 	o.Phase, o.Debt = Backing, Copied
+	if s.Link != Live {
+		o.Debt = Sole // the peer has closed without seeing them
+	}
 	s.tell(SendBack)
 }
 
@@ -228,7 +231,7 @@ func (s *step) sendingLostLink() {
 	case o.Phase == Fetching:
 		o.Phase = OnAnchor
 	case o.Phase != Backing:
-	case s.Link == Parted && s.Life < Parting:
+	case s.Link == Parted || s.Life >= Parting:
 		o.Phase, o.Debt = OnAnchor, NoDebt
 		s.do(DropOwed)
 	default:

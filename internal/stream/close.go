@@ -16,9 +16,9 @@ const (
 	// The anchor then takes over.
 	partWait = 250 * time.Millisecond
 
-	// Repeats come within repeatWait of a link's failure, since the peer's sends fail
-	// within a second.
-	repeatWait = 2 * time.Second
+	// Repeats come within repeatWait of a link's failure, since the peer's run ends
+	// within a second, and its sends fail within two.
+	repeatWait = 3 * time.Second
 
 	// debtWait is how long Close waits for the kernel to take bytes that a Write has counted.
 	debtWait = time.Minute
@@ -198,23 +198,19 @@ func (s *Stream) windUp() error {
 		s.feed(move.GaveUp, 0)
 		return errUnpaid
 	}
-	limit := partWait
-	if m.Heir {
-		limit = repeatWait
-	}
-	s.awaitRepeats(limit)
+	s.awaitRepeats(partWait)
 	return nil
 }
 
-// awaitRepeats ends a Close that lingers, unless that takes longer than limit. Without
-// an heir, repeats matter only while our own bytes are still in the kernel.
+// awaitRepeats ends a Close that lingers, unless that takes longer than limit. Repeats
+// can do harm only while our own bytes are still in the kernel.
 func (s *Stream) awaitRepeats(limit time.Duration) {
 	m := &s.machine
 	closed := func() bool { return m.Life == move.Closed }
 	// The kernel tells nobody that its queue is empty.
 	for end, pause := time.Now().Add(limit), time.Millisecond; !closed(); pause = min(2*pause, partWait) {
-		expected := m.In.Repeats > 0 || time.Since(s.ending.failedAt) < repeatWait
-		if !expected || !m.Heir && s.socket.unsent() == 0 {
+		expected := m.Heir || m.In.Repeats > 0 || time.Since(s.ending.failedAt) < repeatWait
+		if !expected || s.socket.unsent() == 0 {
 			s.feed(move.GaveUp, 0)
 		} else if time.Now().After(end) {
 			return
@@ -226,7 +222,7 @@ func (s *Stream) awaitRepeats(limit time.Duration) {
 func (s *Stream) linger() {
 	s.mu.Lock()
 	s.awaitRepeats(debtWait)
-	s.feed(move.GaveUp, 0)
+	s.machine.Life = move.Closed // with no reset, so that the kernel goes on sending
 	s.mu.Unlock()
 	_ = s.letGo() // Close has returned
 }

@@ -86,7 +86,11 @@ func (s *Stream) prepareControl() {
 		}
 		s.feed(move.Recall, 0)
 	}
-	s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked && !m.Out.Owes() && m.Out.Phase != move.Fetching })
+	s.awaitUntil(s.answerWait(), func() bool {
+		// What f writes must overtake neither a note nor bytes that go back.
+		mayWrite := (s.confirmed || m.Link != move.Live) && !m.Out.Owes() && m.Out.Phase != move.Fetching
+		return mayWrite && m.In.Recall != move.Asked
+	})
 }
 
 // tookEndEarly reports whether the program has read the peer's FIN through the descriptor,
@@ -240,9 +244,9 @@ func (s *Stream) endRawWrite() {
 	defer s.mu.Unlock()
 	if s.leg != nil && s.machine.Life == move.Open {
 		s.checkOffsets()
-		s.feed(move.Passed, 0)
-		s.review()
 	}
+	s.feed(move.Passed, 0)
+	s.review()
 }
 
 // The reasons why the descriptor cannot stand for the stream.
@@ -296,7 +300,7 @@ func (s *Stream) Detach() error {
 // on its own descriptor is about to ask for our last run back, unless it has read that.
 func (s *Stream) awaitPeersRecall() {
 	o := &s.machine.Out
-	s.awaitUntil(s.answerWait(), func() bool {
+	s.awaitReader(s.answerWait(), func() bool {
 		if o.Phase != move.Left {
 			return o.Phase == move.OnAnchor || o.Phase == move.Passing
 		}

@@ -2,7 +2,10 @@ package stream
 
 import (
 	"errors"
+	"fmt"
+	"net"
 	"os"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -178,4 +181,46 @@ func TestWriteBuffersThatHasWrittenEverythingSucceeds(t *testing.T) {
 	})
 	_, err := s.WriteBuffers(nil)
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+}
+
+func TestCloseEndsARawWriteThatFollowsARun(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		r := newRig(t, kind, nil)
+		putOnLink(t, r, []byte{1})
+		s, called := r.ends[0], make(chan struct{})
+		call := sync.OnceFunc(func() { close(called) })
+		together(t, func() error {
+			err := s.RawWrite(func(uintptr) bool { call(); return false })
+			if errors.Is(err, net.ErrClosed) {
+				return nil
+			}
+			return fmt.Errorf("want net.ErrClosed, got %s", fmt.Sprint(err))
+		}, func() error { <-called; return s.Close() })
+		together(t, func() error { return errors.Join(expect(r.ends[1], []byte{1}), expectEOF(r.ends[1])) })
+	}, "local", "remote")
+}
+
+func TestLinkThatEndsUnderAWriteOnTheAnchorIsReplaced(t *testing.T) {
+	r := newRig(t, "remote", nil)
+	putOnLink(t, r, []byte{1})
+	s := r.ends[0]
+	cause(s, move.Leave)
+	cause(r.ends[1], move.Leave)
+	eventually(t, "the end of both runs", func() bool { return state(s).Out.Phase == move.Left && state(s).In.Plain() })
+	cause(s, move.Pass)
+	r.link(0).Break()
+	eventually(t, "room for a new link", func() bool { return state(s).MayAttach() })
+}
+
+func TestBytesThatCannotGoBackWakeAnEpollWithAnError(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "remote", nil)
+	putOnLink(t, r, []byte{1})
+	s := r.ends[1]
+	s.mu.Lock()
+	s.policy.readAtInvite = s.leg.Counters().BytesReceived // as if that byte had begun the run
+	s.mu.Unlock()
+	r.link(0).Break()
+	eventually(t, "an event", func() bool { return host.Poll(s.socket, unix.POLLIN) != 0 })
+	together(t, func() error { return errors.Join(expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET)) })
 }

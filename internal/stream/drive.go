@@ -65,6 +65,12 @@ func (s *Stream) publishReceiving(before move.Receiver) {
 	if m.In.Recall == move.Asked && before.Recall != move.Asked {
 		s.awaitAnswer()
 	}
+	// An answer that is late may be so because the peer has given up a remote link.
+	if s.leg != nil && m.In.Recall == move.Late {
+		s.leg.SetKeepAlive(maxSilence)
+	} else if s.leg != nil && before.Recall == move.Late {
+		s.leg.SetKeepAlive(0)
+	}
 }
 
 func (s *Stream) publishSending() {
@@ -117,6 +123,7 @@ func (s *Stream) onChange() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.review()
+	s.wakeWaiters()
 }
 
 // review does all that can be done without waiting. If a Read is under way, the
@@ -136,13 +143,13 @@ func (s *Stream) review() {
 // the machine.
 func (s *Stream) takeNews() {
 	for s.machine.Life != move.Closed {
-		before, confirmed := s.machine, false
+		before := s.machine
 		if s.leg != nil {
-			confirmed = s.hearLink()
+			s.hearLink()
 		}
 		// Notes that were sent just now are not among those confirmed.
 		if s.machine == before {
-			s.advanceSending(confirmed)
+			s.advanceSending()
 		}
 		if s.machine.Broken && (s.machine.In.Phase == move.AtGap || s.socket.waiting() == 0) {
 			s.reset()
@@ -156,9 +163,9 @@ func (s *Stream) takeNews() {
 	}
 }
 
-func (s *Stream) hearLink() (confirmed bool) {
+func (s *Stream) hearLink() {
 	news := s.leg.News()
-	s.unread = news.Unread
+	s.unread, s.confirmed = news.Unread, news.Confirmed && !news.Ended
 	if s.machine.Link == move.Live {
 		for _, n := range news.Notes {
 			s.takeNote(n)
@@ -168,13 +175,16 @@ func (s *Stream) hearLink() (confirmed bool) {
 		s.onBytesLying()
 	}
 	if !news.Ended || s.machine.Link != move.Live {
-		return news.Confirmed && !news.Ended
+		return
 	}
 	switch {
 	case errors.Is(news.Err, syscall.EPROTO):
 		s.feed(move.LinkFailed, 0)
 		s.feed(move.Breached, 0)
 		s.failure = news.Err
+	case news.Unread > 0 && s.machine.In.Phase == move.Inviting:
+		s.feed(move.LinkFailed, 0)
+		s.feed(move.Breached, 0) // bytes have followed an Up that came too late
 	case news.DiedUnread:
 		s.feed(move.PeerDiedUnread, 0)
 	case news.Parted:
@@ -182,8 +192,8 @@ func (s *Stream) hearLink() (confirmed bool) {
 	default:
 		s.recordFailure(news.Err)
 		s.feed(move.LinkFailed, 0)
+		s.watchStranded()
 	}
-	return false
 }
 
 // takeNote ignores a kind that it does not know.
@@ -282,6 +292,13 @@ func (s *Stream) awaitUntil(limit time.Duration, done func() bool) bool {
 		if s.review(); done() || !time.Now().Before(end) {
 			return done()
 		}
+	}
+}
+
+// awaitReader is awaitUntil for something that the peer's Reads bring about, which tell nobody.
+func (s *Stream) awaitReader(limit time.Duration, done func() bool) {
+	for end := time.Now().Add(limit); !done() && time.Now().Before(end); {
+		s.awaitUntil(time.Millisecond, done)
 	}
 }
 

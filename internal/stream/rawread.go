@@ -150,10 +150,10 @@ func (s *Stream) peekAcrossRuns(p []byte) int {
 	s.takeNews()
 	in := s.machine.In
 	n := copy(p, anchor[:min(in.Before, len(anchor))])
-	if n < in.Before {
+	if n < in.Before || in.Phase == move.AtGap {
 		return n
 	}
-	if s.leg != nil {
+	if in.Phase == move.InRun || in.Phase == move.RunOver {
 		n += s.leg.Peek(p[n:])
 	}
 	if in.Phase == move.InRun || in.Unsure || in.Recalling() {

@@ -210,17 +210,13 @@ const deathWait = 50 * time.Millisecond
 func (s *Stream) endError() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	harmless := func() bool {
+	s.awaitReader(deathWait, func() bool {
 		if s.machine.Link != move.Live || s.remote || s.in.peerShut || s.in.shut {
 			return true
 		}
 		_, caughtUp := s.leg.Progress()
 		return caughtUp
-	}
-	// A peer that reads tells nobody.
-	for end := time.Now().Add(deathWait); !harmless() && time.Now().Before(end); {
-		s.awaitUntil(time.Millisecond, harmless)
-	}
+	})
 	s.in.peerShut = true
 	return s.reportOr(io.EOF)
 }

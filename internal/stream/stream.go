@@ -30,14 +30,15 @@ type Stream struct {
 	linkless          atomic.Bool             // the anchor is all that there is
 	untidy            atomic.Bool             // whoever lets go of rmu must review
 
-	mu       sync.Mutex
-	machine  move.Machine
-	leg      *sdp.Leg
-	unread   int           // on the link, at the last news
-	changed  chan struct{} // closed at the next change, if anyone waits for that
-	watch    watch
-	greeting status.PathBytes // that came first on the anchor, and that our offsets leave out
-	failure  error            // an error that the kernel does not hold for the program
+	mu        sync.Mutex
+	machine   move.Machine
+	leg       *sdp.Leg
+	unread    int           // on the link, at the last news
+	confirmed bool          // the peer had all our notes, at the last news
+	changed   chan struct{} // closed at the next change, if anyone waits for that
+	watch     watch
+	greeting  status.PathBytes // that came first on the anchor, and that our offsets leave out
+	failure   error            // an error that the kernel does not hold for the program
 
 	in               inbound
 	out              outbound

@@ -179,10 +179,11 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	for impatientAt := (time.Time{}); ; s.review() {
 		if s.exposure.controls > 0 {
 			s.checkBypass()
+			s.review()
 		}
 		m, stop := s.machine, s.interrupted(&s.writing)
 		switch phase := m.Out.Phase; {
-		case left && m.Life != move.Open && s.out.uncertain > 0:
+		case left && m.Life != move.Open:
 			return route{uncounted: s.out.uncertain}, stop
 		case left && s.out.uncertain > 0 && (m.Broken || s.failure != nil):
 			return route{uncounted: s.out.uncertain}, s.reportOr(syscall.EPIPE)
@@ -231,7 +232,7 @@ func (s *Stream) refuse(complete bool, stop error) (route, error) {
 
 // advanceSending feeds the event that the sending direction is waiting for, if that has
 // happened. The caller holds mu.
-func (s *Stream) advanceSending(confirmed bool) {
+func (s *Stream) advanceSending() {
 	o := &s.out
 	switch s.machine.Out.Phase {
 	case move.Stopping:
@@ -245,7 +246,7 @@ func (s *Stream) advanceSending(confirmed bool) {
 			}
 		}
 	case move.Falling, move.Backing:
-		if confirmed {
+		if s.confirmed {
 			s.feed(move.Confirmed, 0)
 		}
 	case move.Fetching:
