@@ -34,7 +34,10 @@ func wantedDependencies(t *testing.T) map[string][]byte {
 	var targets []build.Context
 	for _, target := range strings.Fields(goOutput(t, "tool", "dist", "list")) {
 		if arch, ok := strings.CutPrefix(target, "linux/"); ok {
-			targets = append(targets, build.Context{GOOS: "linux", GOARCH: arch, Compiler: "gc", ReleaseTags: build.Default.ReleaseTags})
+			plain := build.Context{GOOS: "linux", GOARCH: arch, Compiler: "gc", ReleaseTags: build.Default.ReleaseTags}
+			tagged := plain
+			tagged.BuildTags = []string{"race", "msan", "asan", "purego"}
+			targets = append(targets, plain, tagged)
 		}
 	}
 	files, modules := map[string][]byte{}, map[string]string{}
