@@ -131,6 +131,9 @@ func (g *greeted) Write(p []byte) (int, error) {
 			r.sent <- g.ask(r)
 		}
 	}
+	if g.pending.Load() {
+		g.await(0) // a stranger on an unproven link may have asked for it
+	}
 	return g.Anchor.Write(p)
 }
 
@@ -184,7 +187,7 @@ func (g *greeted) CloseRead() error {
 // Close settles first, if the socket may have an heir or a greeting may come alone.
 func (g *greeted) Close() error {
 	switch {
-	case !g.pending.Load():
+	case !g.pending.Load() || g.await(0):
 	case g.exposed.Load() || g.asked.Load():
 		_ = g.settle() // there is nobody to tell
 	case g.dropClaim != nil:
