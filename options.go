@@ -40,8 +40,8 @@ type Options struct {
 	Rendezvous string
 
 	// DirectFromAnyUser lets every local user connect to a "tcp" listener over shared
-	// memory without passing the firewall, as dialers of protocol 1 need to. Without
-	// it, those of other users use TCP. SDPNET_DIRECT_FROM_ANY_USER=1 sets it too.
+	// memory without passing the firewall. Without it, another user's direct dial must
+	// also reach the listener by TCP. SDPNET_DIRECT_FROM_ANY_USER=on sets it too.
 	DirectFromAnyUser bool
 
 	// HandshakeTimeout is how long the first dial to a listener on another host waits

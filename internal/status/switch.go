@@ -52,16 +52,11 @@ func (o Order) covers(other Order) bool {
 
 var orders struct {
 	given atomic.Bool // ever; until then a new stream does not take mu
-	down  atomic.Bool // standing holds every stream
 
 	// mu is held across calls of SetDown, so that the last order is the last call.
 	mu       sync.Mutex
 	standing []Order // oldest first; empty unless one of them is down
 }
-
-// Down reports whether an operator has put the whole process down. A new stream
-// need not ask: [ConnRecord.Add] applies every standing order to it.
-func Down() bool { return orders.down.Load() }
 
 // Obey carries out an order.
 func Obey(o Order) (done Outcome) {
@@ -72,7 +67,6 @@ func Obey(o Order) (done Outcome) {
 	standing := append(slices.DeleteFunc(orders.standing, o.covers), o)
 	standing = withoutIdle(standing)
 	orders.standing = standing
-	orders.down.Store(slices.Equal(standing, []Order{{Down: true}}))
 
 	// A process that is down can be told to come up, even with nothing else to list.
 	registry.listed.Add(int64(len(standing) - before))

@@ -123,7 +123,7 @@ func TestBuildInfoNamesTheLibrary(t *testing.T) {
 func linking(t *testing.T, program string) (dynamic, rdma bool) {
 	f, err := elf.Open(program)
 	require.NoError(t, err)
-	defer f.Close()
+	defer func() { _ = f.Close() }()
 	symbols, err := f.Symbols()
 	require.NoError(t, err)
 	return slices.ContainsFunc(f.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }),
