@@ -49,18 +49,20 @@ type Conn struct {
 // Open starts a stream on l, whose handshake exchanged ours and theirs. The
 // Conn owns l from now on.
 func Open(l link.Link, ours, theirs Hello, cfg *config.Config) *Conn {
-	return open(l, ours, theirs, cfg, nil)
+	c := new(Conn)
+	c.open(l, ours, theirs, cfg)
+	return c
 }
 
-func open(l link.Link, ours, theirs Hello, cfg *config.Config, anchored *anchoring) *Conn {
-	c := &Conn{link: l, anchored: anchored, win: newWindow(ours.Buffers, theirs.Buffers)}
+func (c *Conn) open(l link.Link, ours, theirs Hello, cfg *config.Config) {
+	c.link, c.win = l, newWindow(ours.Buffers, theirs.Buffers)
 	c.sleeper, _ = l.(link.Sleeper)
 	if w, ok := l.(link.ReadTracker); ok {
 		c.in.mark = w.ReadMark()
 	}
 	_, remote := l.(link.Remote)
-	c.out.gather.possible = remote && anchored == nil
-	c.reader.barred, c.writer.barred = anchored != nil, anchored != nil
+	c.out.gather.possible = remote && c.anchored == nil
+	c.reader.barred, c.writer.barred = c.anchored != nil, c.anchored != nil
 	c.reader.init(&c.mu)
 	c.writer.init(&c.mu)
 	c.in.limit = defaultReadBuffer
@@ -70,7 +72,6 @@ func open(l link.Link, ours, theirs Hello, cfg *config.Config, anchored *anchori
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.Start(handler{c})
-	return c
 }
 
 // Confirm sends the dialer's first message, which tells the listener that the

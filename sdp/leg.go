@@ -14,23 +14,30 @@ import (
 // Leg is the engine on one link of an anchored stream. It carries runs of bytes and
 // the notes that order them. It has none of TCP's habits and no slack: those are the
 // anchor's. Reads must not overlap, nor Writes other than TryWrite.
-type Leg struct{ c *Conn }
+type Leg struct {
+	c Conn
+	a anchoring // c.anchored
+}
 
 // ErrLeft ends a Read or Write of a Leg when the stream must decide where its bytes go on.
 var ErrLeft = errors.New("sdp: the link does not carry the next bytes")
 
 // anchoring is the state that a Conn has as a Leg.
 type anchoring struct {
+	// A message touches only these, which thus share a cache line.
+	remote  link.Remote // nil on one host; it outlasts Conn.link
+	between bool        // the last Write has ended, and the stream has no more of it to send
+	looking bool        // the timer for unread bytes is set
+	deaf    bool        // the link may not tell us of the next message, so that timer must look
+	noting
+
+	pace      time.Duration // a factor for every wait on the peer
 	changed   atomic.Pointer[func()]
 	announced bool // and nobody has looked since
-
-	remote link.Remote   // nil on one host; it outlasts Conn.link
-	pace   time.Duration // a factor for every wait on the peer
 
 	parting, parted bool // we are closing the link, and the peer knows
 	diedUnread      bool
 
-	noting
 	legWriting
 	legReading
 	fetching
@@ -38,19 +45,22 @@ type anchoring struct {
 
 // OpenLeg is Open for a link of an anchored stream.
 func OpenLeg(l link.Link, ours, theirs Hello, cfg *config.Config) *Leg {
-	a := &anchoring{pace: 1}
+	k := new(Leg)
+	a := &k.a
+	a.pace, k.c.anchored = 1, a
 	if a.remote, _ = l.(link.Remote); a.remote != nil {
 		a.pace = time.Duration(a.remote.Slowness())
 	}
-	return &Leg{open(l, ours, theirs, cfg, a)}
+	k.c.open(l, ours, theirs, cfg)
+	return k
 }
 
 // OnChange has f run on a new goroutine whenever there is something new for News.
 func (k *Leg) OnChange(f func()) {
 	k.c.mu.Lock()
 	defer k.c.mu.Unlock()
-	k.c.anchored.changed.Store(&f)
-	k.c.anchored.announced = false
+	k.a.changed.Store(&f)
+	k.a.announced = false
 }
 
 func (a *anchoring) announce() {
@@ -61,10 +71,10 @@ func (a *anchoring) announce() {
 }
 
 // Remote reports whether the link leads to another host.
-func (k *Leg) Remote() bool { return k.c.anchored.remote != nil }
+func (k *Leg) Remote() bool { return k.a.remote != nil }
 
 // Pace is how many times longer than usual the peer may take to answer.
-func (k *Leg) Pace() time.Duration { return k.c.anchored.pace }
+func (k *Leg) Pace() time.Duration { return k.a.pace }
 
 // News is what has happened on a link, and its state after that.
 type News struct {
@@ -83,7 +93,7 @@ type News struct {
 // News takes in all that has reached this host. It has whatever the peer had
 // confirmed before the call.
 func (k *Leg) News() News {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	if a.remote != nil {
 		a.remote.Poll()
 	}
@@ -102,7 +112,7 @@ func (k *Leg) News() News {
 
 // Ended reports whether no message will move again.
 func (k *Leg) Ended() bool {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.receiveAll()
@@ -144,7 +154,7 @@ func (c *Conn) stopLeg() {
 
 // Cut ends the link with err. What the peer has had confirmed can still be read.
 func (k *Leg) Cut(err error) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	if c.cut(err); c.anchored.remote != nil {
 		c.mu.Unlock()
@@ -175,7 +185,7 @@ var errParted = errors.New("sdp: the link was closed")
 
 // Part is a Cut that first tells the peer that it is no failure.
 func (k *Leg) Part() {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	if a.parting = true; a.remote == nil {
 		a.parted = true
@@ -193,7 +203,7 @@ func (k *Leg) Part() {
 // Close gives the link back, and drops its unread bytes.
 func (k *Leg) Close() {
 	k.Cut(errParted)
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a.changed.Store(nil)

@@ -23,7 +23,7 @@ type fetching struct {
 // Fetch asks for the link's last bytes, which the peer has not read. No Write may be
 // under way.
 func (k *Leg) Fetch() {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a.fetched, a.complete = nil, a.remote == nil
@@ -38,7 +38,7 @@ func (k *Leg) Fetch() {
 
 // Fetched returns them, once they are all here.
 func (k *Leg) Fetched() (bytes []byte, complete bool) {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !a.complete {

@@ -54,14 +54,13 @@ func (r reservation) after(kind uint8) reservation {
 type noting struct {
 	ours, theirs reservation
 
+	// The peer's adapter has the notes that matter once the link has reached ticket.
+	awaiting          bool
+	wantsConfirmation bool // the stream has been told that it has not
+	ticket            link.Ticket
+
 	notes []link.Note // that have come
 	queue []link.Note // that wait for room or credit
-
-	// The peer's adapter has the notes that matter once the link has reached ticket.
-	ticket   link.Ticket
-	awaiting bool
-
-	wantsConfirmation bool // the stream has been told that they are not confirmed
 }
 
 // peerInRun reports whether the peer has sent Up, and not yet Down.
@@ -70,7 +69,7 @@ func (a *anchoring) peerInRun() bool { return a.theirs&forDown != 0 }
 // SendNote sends n ahead of whatever is written later. It reports false if there is
 // no credit or room for it just now, or the link has ended. Up lets Writes begin.
 func (k *Leg) SendNote(n link.Note) bool {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.receiveAll()
@@ -89,7 +88,7 @@ func (k *Leg) SendNote(n link.Note) bool {
 
 // PostNote is SendNote for a note that must go. It waits in the Leg if need be.
 func (k *Leg) PostNote(n link.Note) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch a := c.anchored; {
@@ -105,7 +104,7 @@ func (k *Leg) PostNote(n link.Note) {
 
 // NextNote takes in what has arrived, and returns the oldest note.
 func (k *Leg) NextNote() (n link.Note, ok bool) {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.receiveAll()

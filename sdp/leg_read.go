@@ -12,11 +12,7 @@ type legReading struct {
 	patience time.Duration
 	lay      bool
 
-	// deaf says that the link may not tell us of the next message. A timer looks instead.
-	deaf bool
-
 	lookTimer    *time.Timer
-	looking      bool
 	unreadAtLook bool
 	readAtLook   uint64
 	elsewhere    uint64 // bytes that the program has read from the anchor
@@ -24,7 +20,7 @@ type legReading struct {
 
 // AllowReads(false) makes Read, Drain and Await fail with ErrLeft, as they do at first.
 func (k *Leg) AllowReads(allow bool) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.reader.barred = !allow; !allow {
@@ -34,7 +30,7 @@ func (k *Leg) AllowReads(allow bool) {
 
 // Read is net.Conn's, but gives ErrLeft after the last byte of the peer's run.
 func (k *Leg) Read(p []byte) (int, error) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	n, err := c.read(p)
 	c.watchUnread()
@@ -45,7 +41,7 @@ func (k *Leg) Read(p []byte) (int, error) {
 
 // Drain is Conn's.
 func (k *Leg) Drain(use func([]byte) int) (int, error) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	defer c.watchUnread()
@@ -54,7 +50,7 @@ func (k *Leg) Drain(use func([]byte) int) (int, error) {
 
 // TryDrain is Conn's.
 func (k *Leg) TryDrain(use func([]byte) int) int {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	defer c.watchUnread()
@@ -63,7 +59,7 @@ func (k *Leg) TryDrain(use func([]byte) int) int {
 
 // Await waits until Peek has bytes to give.
 func (k *Leg) Await() error {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	defer c.watchUnread()
@@ -73,7 +69,7 @@ func (k *Leg) Await() error {
 
 // CheckRead returns the error with which Read would fail at once, if there is one.
 func (k *Leg) CheckRead() error {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.interrupted(&c.reader); err != nil {
@@ -88,7 +84,7 @@ func (k *Leg) CheckRead() error {
 
 // Peek copies the oldest unread bytes, and leaves them unread.
 func (k *Leg) Peek(p []byte) int {
-	c := k.c
+	c := &k.c
 	defer raceAcquire()
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -113,7 +109,7 @@ func (c *Conn) copyUnread(p []byte) (n int) {
 
 // Discard drops up to limit of the oldest unread bytes, which count as read.
 func (k *Leg) Discard(limit int) (n int) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for n < limit && c.in.unread() {
@@ -127,7 +123,7 @@ func (k *Leg) Discard(limit int) (n int) {
 
 // ReadElsewhere says that the program has read n bytes from the anchor.
 func (k *Leg) ReadElsewhere(n int) {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if a.elsewhere += uint64(n); c.in.mark != nil {
@@ -138,7 +134,7 @@ func (k *Leg) ReadElsewhere(n int) {
 
 // SetPatience sets how long bytes may lie unread before News says so.
 func (k *Leg) SetPatience(d time.Duration) {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a.patience, a.looking = d*a.pace, false

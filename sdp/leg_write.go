@@ -24,7 +24,6 @@ var errUnconfirmed = errors.New("a Write's deadline passed before the peer had i
 // legWriting is the state of a Leg's Writes.
 type legWriting struct {
 	writing bool // one is under way
-	between bool // the last one has ended, and the stream has no more of it to send
 
 	receipts  []receipt // oldest first
 	delivered uint64    // bytes that the peer's host is known to have
@@ -52,7 +51,7 @@ func (c *Conn) barWrites() {
 // left set, the stream must look at the link before its Write returns.
 func (k *Leg) TryWrite(p []byte) (sent, left bool) {
 	raceRelease()
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	if sent = c.anchored.between && c.writeShort(p); sent {
 		left = c.recalledMeanwhile()
@@ -78,7 +77,7 @@ func (k *Leg) Write(p []byte, more [][]byte) (n int, err error) {
 	for _, p := range more {
 		total += len(p)
 	}
-	c := k.c
+	c := &k.c
 	if err = c.beginLegWrite(); err == nil {
 		n, err = c.write(p, total)
 	}
@@ -100,7 +99,7 @@ func (k *Leg) Write(p []byte, more [][]byte) (n int, err error) {
 
 // Fill is Conn's, on shared memory.
 func (k *Leg) Fill(limit int, fill func([]byte) int) (n int, err error) {
-	c := k.c
+	c := &k.c
 	if err = c.beginLegWrite(); err == nil {
 		n, err = c.fill(limit, fill)
 	}
@@ -149,7 +148,11 @@ func (c *Conn) confirm(p []byte) {
 		var grace *time.Timer
 		for !a.remote.Reached(ticket) && !c.ending.gone {
 			if c.writer.expired && grace == nil {
-				grace = time.AfterFunc(confirmGrace*a.pace, func() { (&Leg{c}).Cut(errUnconfirmed) })
+				grace = time.AfterFunc(confirmGrace*a.pace, func() {
+					c.mu.Lock()
+					defer c.mu.Unlock()
+					c.cut(errUnconfirmed)
+				})
 				defer grace.Stop()
 			}
 			c.awaitCompletion()
@@ -189,7 +192,7 @@ func (k *Leg) StopWrites() {
 // Stopped reports whether no Write is under way. If so, it returns the link's last
 // bytes that may be lost, once.
 func (k *Leg) Stopped() (uncertain []byte, stopped bool) {
-	c, a := k.c, k.c.anchored
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if a.writing {
@@ -216,7 +219,7 @@ func (c *Conn) progress() (_ uint64, caughtUp bool) {
 }
 
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.
-func (k *Leg) StallAfter() time.Duration { return k.c.anchored.stallAfter() }
+func (k *Leg) StallAfter() time.Duration { return k.a.stallAfter() }
 
 func (a *anchoring) stallAfter() time.Duration {
 	if a.remote != nil {

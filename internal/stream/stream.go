@@ -18,17 +18,17 @@ import (
 // goroutine, and fail with the bare errors that a socket gives: a syscall.Errno,
 // io.EOF, net.ErrClosed or os.ErrDeadlineExceeded.
 type Stream struct {
-	anchor Anchor
-	socket socket
-	config Config
-	remote bool // its links lead to another host
-
 	rmu, wmu sync.Mutex
 
 	// These say how a call may go round the machine. They are set under mu.
 	readFrom, writeTo atomic.Pointer[sdp.Leg] // the direction is settled on this link
 	linkless          atomic.Bool             // the anchor is all that there is
 	untidy            atomic.Bool             // whoever lets go of rmu must review
+
+	remote bool // its links lead to another host
+	anchor Anchor
+	socket socket
+	config Config
 
 	mu        sync.Mutex
 	machine   move.Machine
