@@ -146,6 +146,7 @@ func (s *Stream) recordRecall(why reason) {
 		s.recordLasting(errPeerPinned)
 	case forOperator:
 		s.recordLasting(errPeerDown)
+		h.receiving = tcp // if the peer's run has just ended for a beat, no other note says so
 	}
 	h.sending = tcp
 }
