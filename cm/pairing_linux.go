@@ -120,7 +120,7 @@ type pairing struct {
 	attempt *attempt // the one that is running
 	pace    pace
 
-	refusedAt         int64 // see server.due
+	refusedAt         int64 // the work at the last errNoTrunk
 	notTill, linkedAt time.Time
 	pause, hold       time.Duration
 
@@ -168,18 +168,18 @@ func (p *pairing) Traffic(n int) {
 	if p.phase != idle || now.Before(p.notTill) {
 		return
 	}
-	due, cold := p.pace.paysForAnyMove(), true
+	due, cold, once := p.pace.paysForAnyMove(), true, false
 	switch {
 	case due:
 	case p.server != nil:
 		due, cold = p.server.due(p.pace.work, work, p.refusedAt)
 	case p.transport == config.SHM:
-		due = p.pace.work >= knockWork // a knock costs little
+		due, once = p.pace.work >= max(knockWork, 2*p.refusedAt), true
 	default:
 		due = p.pace.work >= coldWork
 	}
 	if due {
-		go p.search(p.begin(searching), cold)
+		go p.search(p.begin(searching), cold, once)
 	}
 }
 
@@ -219,12 +219,17 @@ func (p *pairing) expect() (*attempt, config.Refusal) {
 	}
 }
 
-func (p *pairing) search(a *attempt, cold bool) {
+// search runs an attempt. With once, traffic and not a timer brings the next try: a short
+// timer slows every round trip of a busy connection on TCP.
+func (p *pairing) search(a *attempt, cold, once bool) {
 	growth := time.Duration(2)
 	if p.transport.Remote() {
 		growth = 4 // there each knock makes a queue pair
 	}
 	m, err := p.way.meet(a.ctx, cold)
+	if once && errors.Is(err, errNotYet) {
+		err = errNoTrunk
+	}
 	for pause := firstKnock; errors.Is(err, errNotYet) && pause < lastKnock && sleep(a.ctx, pause) == nil; pause *= growth {
 		m, err = p.way.meet(a.ctx, cold)
 	}
