@@ -91,6 +91,7 @@ type server struct {
 	mu     sync.Mutex
 	trunks []*trunk // to the processes that have accepted there, the latest first
 	unpaid int64    // the work that connections have done for want of one
+	tries  int      // for one, so far
 	run    int      // connections in a row that did gainfulWork
 
 	hadTrunk   bool
@@ -100,6 +101,8 @@ type server struct {
 
 const (
 	rememberFor = time.Minute
+
+	triesPerTrunk = 4
 
 	// maxWorkers is how many of a server's trunks a connection asks for its other end.
 	maxWorkers = 8
@@ -137,7 +140,11 @@ func (s *server) due(work, more, refusedAt int64) (warm, cold bool) {
 	if s.unpaid < coldWork {
 		return false, false
 	}
-	s.unpaid -= coldWork / 4 // the attempt has its cost, even if the connection ends first
+	// This connection may be about to end, so the next few try too, from their start.
+	s.tries++
+	if s.tries%triesPerTrunk == 0 {
+		s.unpaid = 0
+	}
 	return true, true
 }
 

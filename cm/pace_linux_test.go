@@ -37,6 +37,8 @@ func TestConnectionsPayForATrunkTogether(t *testing.T) {
 		_, cold = callsUntilDue(s, 2*gainfulCalls-1)
 	}
 	require.Equal(t, coldCalls/gainfulCalls, connections)
+	calls, _ = callsUntilDue(s, 2*gainfulCalls-1)
+	require.Equal(t, gainfulCalls, calls, "the next one is not waiting by the acceptor's first knock")
 }
 
 func TestLinkOnATrunkComesAtOnceOnlyAfterARunOfLongConnections(t *testing.T) {
