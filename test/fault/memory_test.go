@@ -129,11 +129,12 @@ func TestClientsThatPipelineAndReadNothing(t *testing.T) {
 			(after.Heap-before.Heap)>>10, after.BufferedBytes>>10, after.Shared>>10)
 
 		// Only a direct connection has unread bytes on the heap: the budget, and for each
-		// connection its assured 64 KiB and one message.
-		var unread int64
-		if network == "shm" || network == "rdma" {
-			unread = int64(budget + clients*(64+32)<<10)
-		}
+		// connection its assured 64 KiB and one message. RDMA has so few buffers that the
+		// server's own Write needs them, and takes what they held to the heap as well.
+		unread := map[string]int64{
+			"shm":  int64(budget + clients*(64+32)<<10),
+			"rdma": int64(budget + clients*1536<<10),
+		}[network]
 		require.LessOrEqual(t, after.BufferedBytes, unread)
 		require.Less(t, after.Heap-before.Heap, unread*5/4+int64(2<<20+clients*32<<10))
 	})
