@@ -131,6 +131,7 @@ func linking(t *testing.T, program string) (dynamic, rdma bool) {
 }
 
 func TestProgramLinksAsWithGo(t *testing.T) {
+	needSlowTests(t)
 	if strings.TrimSpace(run(t, ".", nil, "go", "env", "CGO_ENABLED")) != "1" {
 		testenv.Missing(t, "needs cgo")
 	}
@@ -236,6 +237,7 @@ func TestProgramDoesNotDependOnTheCache(t *testing.T) {
 }
 
 func TestGoReadsTheProfiles(t *testing.T) {
+	needSlowTests(t)
 	dir := folderOf(t, fstest.MapFS{
 		"go.mod": text("module example.test/covered\n\ngo 1.22\n"),
 		"a.go":   text("package covered\n\nimport \"net\"\n\nfunc f() { l, _ := net.Listen(\"tcp\", \"127.0.0.1:0\"); l.Close() }\n"),
