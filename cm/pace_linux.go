@@ -35,6 +35,9 @@ const (
 	livelyAge = time.Second
 	fewLinks  = 256
 
+	// Nor does one that has done gainfulWork and is still in use at busyAge.
+	busyAge = 100 * time.Millisecond
+
 	// A stream leaves Writes that are far apart on TCP, so a mere heartbeat gets no link.
 	burstCalls = 3
 	burstTime  = 250 * time.Millisecond
@@ -48,7 +51,7 @@ type pace struct {
 	since  time.Time
 	work   int64 // since then
 	large  bool  // a call since then was not small
-	old    bool  // it has had a burst past livelyAge
+	old    bool  // it has had a burst past livelyAge, or been busy past busyAge
 	lively bool  // it has paid for any move
 
 	burstAt time.Time
@@ -63,6 +66,7 @@ func (p *pace) add(n int, now time.Time) int64 {
 		p.burstAt, p.burst = now, 0
 	}
 	p.burst++
+	p.old = p.old || p.work >= gainfulWork && now.Sub(p.since) >= busyAge
 	if !p.lively && p.burst >= burstCalls && now.Sub(p.since) >= livelyAge {
 		p.old, p.lively = true, p.work >= warmWork
 		if !p.lively && p.large {

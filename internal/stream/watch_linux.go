@@ -3,6 +3,7 @@ package stream
 import (
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,6 +17,7 @@ var watched struct {
 	fd         int
 	handlers   map[int32]func()
 	lastID     int32
+	ending     bool // a timer is about to call endUnusedSet
 }
 
 // watch is an anchor's place in the set. Its methods are called under Stream.mu.
@@ -89,10 +91,24 @@ func (w *watch) control(anchor socket, op int, events uint32) error {
 	return os.NewSyscallError("epoll_ctl", err)
 }
 
+// setLinger is how long the set outlasts its last anchor, so that connections which follow
+// each other do not each make one.
+const setLinger = 50 * time.Millisecond
+
 func (w *watch) forget() {
 	set := &watched
 	delete(set.handlers, w.id)
-	if w.id = 0; len(set.handlers) == 0 {
+	if w.id = 0; len(set.handlers) == 0 && !set.ending {
+		set.ending = true
+		time.AfterFunc(setLinger, endUnusedSet)
+	}
+}
+
+func endUnusedSet() {
+	set := &watched
+	set.Lock()
+	defer set.Unlock()
+	if set.ending = false; len(set.handlers) == 0 {
 		go set.file.Close() // which waits for dispatch, which may want the lock
 		set.file, set.handlers = nil, nil
 		dropSubstitutes()

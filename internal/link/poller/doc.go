@@ -21,8 +21,12 @@
 //
 // # Sharing the processors
 //
-// Whoever stays awake lets other threads run (yield.go), and other goroutines,
-// timers and the network (turn.go).
+// Half of GOMAXPROCS have a seat for a spinner, and a link spins only if no other has
+// wanted its seat since it last did. Whoever stays awake lets other threads run
+// (yield.go), and other goroutines, timers and the network (turn.go).
+//
+// A poller only wakes. The goroutine that was blocked takes the connection's lock and
+// parses the messages, unless no call is blocked, or both a Read and a Write are.
 //
 // # Synctest bubbles
 //

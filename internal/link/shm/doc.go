@@ -20,6 +20,22 @@
 // An end with many processors splits the segments into lanes, each with its own
 // ready set and its own poller.
 //
+// So a message to a reader that is busy or spinning writes no cache line that other
+// connections write. One to a parked reader writes its lane's ready word, and one to a
+// sleeping reader also the lane's sleeping word, and takes the socket's lock.
+//
+// A doorbell that comes late for several links wakes each when the one before it waits
+// again. Woken together, they would queue behind a goroutine that only computes.
+//
+// # Memory
+//
+// A writer starts with minRing of its ring, and takes more as its messages and the
+// process's budget allow. Once it sleeps on a full ring, it is woken when three quarters
+// are free. If the reader took all of it meanwhile, the writer borrows a wide ring. A link
+// that has been quiet for a second, and whose peer has taken what it wrote, gives back all
+// but one page each way, and that too once it is dormant. A trunk outlives its listener
+// while it has links. A dial in a testing/synctest bubble gets a trunk of its own.
+//
 // # Locking
 //
 // A lane's entry comes first, then the engine's lock, Dialer.growing and trunk.mu.
