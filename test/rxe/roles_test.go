@@ -337,8 +337,14 @@ func many(args []string) error {
 		if now := s.count - len(behind); now > up {
 			up, grew = now, time.Now()
 		}
-		if err := each(behind, func(_ int, c net.Conn) error { return exchange(c, 100) }); err != nil {
-			return err
+		// Writes that are far apart stay on TCP. So each has a burst, and only a few at a time.
+		for few := range slices.Chunk(behind, 10) {
+			err := each(few, func(_ int, c net.Conn) error {
+				return errors.Join(exchange(c, 100), exchange(c, 100), exchange(c, 100))
+			})
+			if err != nil {
+				return err
+			}
 		}
 	}
 	testenv.Say("times", dialed, time.Since(start))
