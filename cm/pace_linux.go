@@ -66,7 +66,7 @@ func (p *pace) add(n int, now time.Time) int64 {
 		p.burstAt, p.burst = now, 0
 	}
 	p.burst++
-	p.old = p.old || p.work >= gainfulWork && now.Sub(p.since) >= busyAge
+	p.old = p.old || p.burst >= burstCalls && p.work >= gainfulWork && now.Sub(p.since) >= busyAge
 	if !p.lively && p.burst >= burstCalls && now.Sub(p.since) >= livelyAge {
 		p.old, p.lively = true, p.work >= warmWork
 		if !p.lively && p.large {

@@ -49,6 +49,18 @@ func TestSettledStreamAllocatesNothing(t *testing.T) {
 	require.Equal(t, move.OnLink, state(r.ends[0]).Out.Phase)
 }
 
+func TestRunOnTheAnchorAllocatesNothing(t *testing.T) {
+	r, b := newRig(t, "local", nil), make([]byte, 2000)
+	r.moveUp(t)
+	s := r.ends[0]
+	cause(s, move.Bypassed)
+	r.until(t, func() bool { return state(r.ends[1]).In.Phase == move.Inviting })
+	require.Zero(t, testing.AllocsPerRun(200, func() {
+		_, _ = s.Write(b)
+		_, _ = r.ends[1].Read(b)
+	}))
+}
+
 func TestWriterLeavesAFullLinkAndComesBack(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r, b := newRig(t, kind, nil), noise(1, 1<<20)

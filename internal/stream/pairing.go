@@ -92,6 +92,9 @@ func (s *Stream) Attach(m Meeting) (err error) {
 	}
 	s.leg, s.greeting = m.Leg, status.PathBytes{Sent: m.Sent, Received: m.Received}
 	s.history.links++
+	if s.history.links == 1 {
+		s.socket.prepare()
+	}
 	s.history.adapter, s.history.why = m.Adapter, nil
 	s.leg.SetReadDeadline(s.reading.at)
 	s.leg.SetWriteDeadline(s.writing.at)

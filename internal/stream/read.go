@@ -20,6 +20,12 @@ type inbound struct {
 
 	onlyReads uintptr // under rmu: the callback of RawRead that a Tap may serve
 
+	// These are locate's, under rmu, so that it makes no garbage.
+	lookOnce   func(uintptr) bool
+	mayWait    bool
+	found      source
+	foundError error
+
 	runAt  uint64 // the anchor's offset at which the peer's run began
 	had    uint64 // the link's bytes, up to the end of that run
 	marker marker
@@ -154,21 +160,14 @@ func (s *Stream) locate(wait bool) (source, error) {
 	if s.linkless.Load() {
 		return source{}, nil
 	}
-	var (
-		from source
-		err  error
-	)
-	look := func(uintptr) bool {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.in.blocked = false
-		from, err = s.look()
-		s.in.blocked = errors.Is(err, errAwaitAnswer) || wait && errors.Is(err, errWouldBlock)
-		return !s.in.blocked
+	in := &s.in
+	in.mayWait = wait
+	if in.lookOnce == nil {
+		in.lookOnce = s.lookOnce
 	}
 	for {
-		if s.socket.Read(look) == nil {
-			return from, err
+		if s.socket.Read(in.lookOnce) == nil {
+			return in.found, in.foundError
 		}
 		if err := s.timedOut(&s.reading, s.anchor.SetReadDeadline); !errors.Is(err, errAgain) {
 			return source{}, err
@@ -176,7 +175,17 @@ func (s *Stream) locate(wait bool) (source, error) {
 	}
 }
 
-// look is one try of locate, under mu.
+// lookOnce is one try of locate. It reports whether that is over.
+func (s *Stream) lookOnce(uintptr) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	in := &s.in
+	in.blocked = false
+	in.found, in.foundError = s.look()
+	in.blocked = errors.Is(in.foundError, errAwaitAnswer) || in.mayWait && errors.Is(in.foundError, errWouldBlock)
+	return !in.blocked
+}
+
 func (s *Stream) look() (source, error) {
 	task, seen := s.tidy(true)
 	if s.invite() {

@@ -12,12 +12,42 @@ import (
 )
 
 // socket reaches the anchor without waiting, and whatever its deadlines are.
-type socket struct{ syscall.RawConn }
+type socket struct {
+	syscall.RawConn
+	receiver *receiver
+}
+
+// receiver holds the arguments and results of recv, so that reading makes no garbage. A
+// program whose heap is near its limit would otherwise be killed where TCP's is not. It is
+// for the holder of Stream.rmu.
+type receiver struct {
+	p        []byte
+	flags, n int
+	err      error
+	call     func(fd uintptr)
+}
+
+// prepare comes before the first recv.
+func (s *socket) prepare() {
+	r := new(receiver)
+	r.call = func(fd uintptr) {
+		if r.flags == 0 {
+			r.n, r.err = syscall.Read(int(fd), r.p)
+		} else {
+			r.n, r.err = recv(fd, r.p, r.flags|unix.MSG_DONTWAIT)
+		}
+	}
+	s.receiver = r
+}
 
 func (s socket) call(f func(fd int) (int, error)) (n int, err error) {
 	if ctlErr := s.Control(func(fd uintptr) { n, err = f(int(fd)) }); ctlErr != nil {
 		return 0, bare(ctlErr)
 	}
+	return outcomeOf(n, err)
+}
+
+func outcomeOf(n int, err error) (int, error) {
 	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
 		err = errWouldBlock
 	}
@@ -25,16 +55,21 @@ func (s socket) call(f func(fd int) (int, error)) (n int, err error) {
 }
 
 func (s socket) recv(p []byte, flags int) (int, error) {
-	n, err := s.call(func(fd int) (int, error) {
-		n, _, err := unix.Recvfrom(fd, p, flags|unix.MSG_DONTWAIT)
-		return n, err
-	})
-	if n == 0 && err == nil {
-		err = io.EOF
+	r := s.receiver
+	r.p, r.flags = p, flags
+	err := s.Control(r.call)
+	r.p = nil
+	switch {
+	case err != nil:
+		return 0, bare(err)
+	case r.n == 0 && r.err == nil:
+		return 0, io.EOF
 	}
-	return n, err
+	return outcomeOf(r.n, r.err)
 }
 
+// receive takes bytes that are known to be there. Only a read, and no recv, tells the race
+// detector that it comes after the peer's Write.
 func (s socket) receive(p []byte) (int, error) { return s.recv(p, 0) }
 
 // untouched is the buffer of a call with MSG_TRUNC, to which TCP copies nothing.

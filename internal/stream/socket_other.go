@@ -14,6 +14,7 @@ import (
 
 type socket struct{ syscall.RawConn }
 
+func (*socket) prepare()                   {}
 func (socket) receive([]byte) (int, error) { return 0, errors.ErrUnsupported }
 func (socket) send([]byte) (int, error)    { return 0, errors.ErrUnsupported }
 func (socket) count() (int, error)         { return 0, errors.ErrUnsupported }

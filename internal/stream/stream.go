@@ -51,7 +51,7 @@ type Stream struct {
 
 // New starts a stream on a, and owns a from then on.
 func New(a Anchor, cfg Config) *Stream {
-	s := &Stream{anchor: a, socket: socket{cfg.Socket}, config: cfg, remote: cfg.Pairing.Transport().Remote()}
+	s := &Stream{anchor: a, socket: socket{RawConn: cfg.Socket}, config: cfg, remote: cfg.Pairing.Transport().Remote()}
 	s.linkless.Store(true)
 	cfg.Pairing.Begin(s)
 	return s
