@@ -15,4 +15,7 @@ const (
 	NoteDown
 	NoteBack
 	NoteYield
+
+	// NoteShut comes before a FIN that is no sign of its sender's death.
+	NoteShut
 )

@@ -102,6 +102,9 @@ func (s *Stream) carryOut(actions move.Actions) {
 			s.leg.PostNote(link.Note{Kind: link.NoteRecall, Offset: uint64(s.recallReason())})
 			s.history.receiving = tcp
 		case move.SendFIN:
+			if s.machine.Link == move.Live && !s.remote {
+				s.leg.PostNote(link.Note{Kind: link.NoteShut})
+			}
 			s.out.shutError = bare(s.anchor.CloseWrite())
 		case move.CutLink:
 			s.leg.Cut(errCut)
@@ -187,6 +190,9 @@ func (s *Stream) hearLink() {
 		s.feed(move.Breached, 0) // bytes have followed an Up that came too late
 	case news.DiedUnread:
 		s.feed(move.PeerDiedUnread, 0)
+		if s.in.peerShut && s.socket.peerEnded() {
+			s.failure = nil // after a FIN, TCP shows a reset only to writers, as EPIPE
+		}
 	case news.Parted:
 		s.feed(move.LinkParted, 0)
 	default:
@@ -219,6 +225,8 @@ func (s *Stream) takeNote(n link.Note) {
 		s.feed(move.GotBack, countOf(n.Offset))
 	case link.NoteYield:
 		s.feed(move.GotYield, 0)
+	case link.NoteShut:
+		s.in.peerShut = true
 	}
 }
 

@@ -122,7 +122,6 @@ func (s *Stream) recordUp(direction *config.Transport) {
 
 // recordDown is for the end of the peer's run.
 func (s *Stream) recordDown(why reason) {
-	s.in.peerShut = s.in.peerShut || why == forShutdown
 	if why == forNow {
 		s.history.receiving = tcp
 	}

@@ -88,6 +88,21 @@ func TestDeathWithAnUnreadUploadIsAReset(t *testing.T) {
 	})
 }
 
+// A reset that follows a FIN is shown only to writers.
+func TestDeathAfterAHalfCloseIsAnEOF(t *testing.T) {
+	onMovedLinks(t, func(t *testing.T, connect func() link) {
+		k := connect()
+		k.peer.Send("half-close")
+		_, err := k.peer.answer()
+		require.NoError(t, err)
+		quiesce()
+		require.NoError(t, testnet.Do(t, func() error { return new(testnet.Stream).Send(k, 100, 100) }))
+		k.peer.Kill()
+		quiesce()
+		k.whole(t, 0)
+	})
+}
+
 func TestDeathAfterReadingAnUploadIsAnEOF(t *testing.T) {
 	onMovedLinks(t, func(t *testing.T, connect func() link) {
 		k := connect()

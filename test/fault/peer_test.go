@@ -219,6 +219,8 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		return sdpnet.InfoOf(p.conn).Sending, nil
 	case "copy":
 		return io.Copy(&p.in, p.conn)
+	case "half-close":
+		return "", p.conn.(sdpnet.Conn).CloseWrite()
 	case "close":
 		err = p.conn.Close()
 	case "close-listener":
