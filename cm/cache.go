@@ -56,6 +56,16 @@ func (c *cache[K, V]) update(key K, life time.Duration, change func(V) V) V {
 	return value
 }
 
+// full reports whether one more entry would have others forgotten early.
+func (c *cache[K, V]) full() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now := time.Now(); len(c.entries) >= maxCached {
+		maps.DeleteFunc(c.entries, func(_ K, e cached[V]) bool { return !now.Before(e.until) })
+	}
+	return len(c.entries) >= maxCached
+}
+
 func (c *cache[K, V]) forget(key K) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -61,8 +61,17 @@ func newDirectoryDialer(a anchor, d directory, c claim, s *server) *pairing {
 		}
 		return nil
 	}
+	g.hasten = func() error {
+		if g.await(firstWordWait) {
+			return errGreetingSent
+		}
+		return g.withdraw()
+	}
 	return p
 }
+
+// firstWordWait is how long Control waits for a server that speaks first, as gRPC's does.
+const firstWordWait = 2 * time.Millisecond
 
 // newDirectoryAcceptor returns nil if the dialer has made no claim.
 func newDirectoryAcceptor(a anchor, d directory, gs *guests) *pairing {

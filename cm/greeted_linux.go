@@ -2,7 +2,9 @@ package cm
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -20,6 +22,10 @@ type greeted struct {
 	// withdraw takes the dialer's claim back. It returns nil if no greeting will come,
 	// and errGreetingSent if one is on its way.
 	withdraw func() error
+
+	// hasten is withdraw, but first gives the greeting a chance to go.
+	hasten func() error
+	lent   sync.Once
 
 	request atomic.Pointer[request] // for the next Write to make
 	asked   atomic.Bool
@@ -159,11 +165,13 @@ func (g *greeted) unsent() (n int) {
 }
 
 // settle takes the greeting, or sees to it that none comes.
-func (g *greeted) settle() error {
+func (g *greeted) settle() error { return g.settleBy(g.withdraw) }
+
+func (g *greeted) settleBy(withdraw func() error) error {
 	if g.await(0) {
 		return nil
 	}
-	switch err := g.withdraw(); {
+	switch err := withdraw(); {
 	case err == nil:
 		// Whoever can write a directory can put back a claim that the acceptor has taken.
 		g.await(0)
@@ -204,12 +212,27 @@ type greetedRaw struct {
 	g *greeted
 }
 
-func (r greetedRaw) Control(f func(fd uintptr)) error {
-	r.g.exposed.Store(true)
-	return r.RawConn.Control(func(fd uintptr) {
-		r.g.take(fd)
+// Control settles first, since f may read the socket or copy it. That fails if the listener
+// cannot be reached. f may only want to set an option, so it runs all the same, but a copy
+// that it makes then costs the connection: its reader gets an error, and not a greeting.
+func (r greetedRaw) Control(f func(fd uintptr)) (err error) {
+	g := r.g
+	g.exposed.Store(true)
+	g.lent.Do(func() { _ = g.settleBy(g.hasten) })
+	closed := r.RawConn.Control(func(fd uintptr) {
+		g.take(fd)
 		f(fd)
+		if !g.take(fd) && host.HasCopy(int(fd)) && !g.take(fd) {
+			host.Dissolve(fd)
+			err = errUnsettled
+		}
 	})
+	return cmp.Or(closed, err)
+}
+
+func (r greetedRaw) Write(f func(fd uintptr) bool) error {
+	r.g.exposed.Store(true)
+	return r.RawConn.Write(f)
 }
 
 // Read shows f an empty socket until something has arrived, since a greeting could

@@ -27,8 +27,9 @@ type askers struct {
 
 	mu                 sync.Mutex // makes one step of a look at these and a change
 	withdrawn, granted cache[netip.AddrPort, bool]
-	consulted          *host.UnixListener // from the first question until the port is given up
-	hearing            bool               // we hold the port, or wait for an adapter to hold it on
+	due                map[netip.AddrPort]*greeter // accepted here, and yet to greet
+	consulted          *host.UnixListener          // from the first question until the port is given up
+	hearing            bool                        // we hold the port, or wait for an adapter to hold it on
 	holderSilentUntil  time.Time
 }
 
@@ -64,8 +65,17 @@ func (k *askers) mayHaveAsked(from netip.Addr) bool {
 // connections, and reports whether it was. It does not block.
 func (k *askers) answer(r *rdmacm.Request, bound host.Bound, cfg *config.Config) bool {
 	from := plain(r.Remote().Addr())
-	if port, ok := bytes.CutPrefix(r.Data, []byte(withdrawal)); ok && len(port) >= 2 {
-		r.RejectWith([]byte(k.withdraw(netip.AddrPortFrom(from, binary.BigEndian.Uint16(port)))))
+	if port, ok := bytes.CutPrefix(r.Data, []byte(withdrawal)); ok && len(port) >= 3 {
+		dialer := netip.AddrPortFrom(from, binary.BigEndian.Uint16(port))
+		reply := func() { r.RejectWith([]byte(k.withdraw(dialer))) }
+		if g := k.takeDue(dialer); g != nil && port[2] == greetFirst {
+			go func() {
+				g.greetNow()
+				reply()
+			}()
+		} else {
+			reply()
+		}
 		return true
 	}
 	if !bytes.HasPrefix(r.Data, []byte(question[:len(answer)])) {
@@ -85,12 +95,33 @@ func (k *askers) answer(r *rdmacm.Request, bound host.Bound, cfg *config.Config)
 	return true
 }
 
+func (k *askers) addDue(dialer netip.AddrPort, g *greeter) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.due == nil {
+		k.due = map[netip.AddrPort]*greeter{}
+	}
+	k.due[plainAddr(dialer)] = g
+}
+
+func (k *askers) takeDue(dialer netip.AddrPort) *greeter {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	g := k.due[plainAddr(dialer)]
+	delete(k.due, plainAddr(dialer))
+	return g
+}
+
 func (k *askers) withdraw(dialer netip.AddrPort) (reply string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.granted.get(dialer) {
 		return oneHasGone
 	}
+	if !k.withdrawn.get(dialer) && k.withdrawn.full() {
+		return refusal // to forget an earlier one would break our word
+	}
+	k.withdrawn.forget(dialer) // so that the put has room
 	k.withdrawn.put(dialer, true, 2*claimLife)
 	return noneWillGo
 }
@@ -113,6 +144,7 @@ func (k *askers) judge(dialer netip.AddrPort) verdict {
 // takeClaim is a [greeter]'s.
 func (k *askers) takeClaim(dialer netip.AddrPort) error {
 	dialer = plainAddr(dialer)
+	k.takeDue(dialer)
 	v := k.consult(dialer)
 	if v == notAsked {
 		v = k.judge(dialer) // we hold the port, or did when the dialer asked

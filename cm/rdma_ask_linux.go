@@ -25,9 +25,11 @@ const (
 	// One that takes anchored connections replies with answer and its version.
 	question, answer = "sdpq\x03", "sdpa"
 
-	// withdrawal and a TCP port ask for no greeting on that connection.
+	// withdrawal and a TCP port ask for no greeting on that connection. With greetFirst
+	// behind them, one goes at once if it can.
 	withdrawal             = "sdpw\x03"
 	noneWillGo, oneHasGone = "sdp-", "sdp+"
+	greetFirst             = 1
 
 	// Others of ours reject either as malformed, with refusal.
 	refusal = "sdpn"
@@ -202,10 +204,10 @@ func askListener(ctx context.Context, source netip.Addr, remote netip.AddrPort) 
 }
 
 // withdrawRDMA is a [greeted]'s withdraw.
-func withdrawRDMA(a anchor) error {
+func withdrawRDMA(a anchor, flag byte) error {
 	ctx, cancel := context.WithTimeout(context.Background(), max(a.cfg.HandshakeTimeout, greetingWait))
 	defer cancel()
-	request := binary.BigEndian.AppendUint16([]byte(withdrawal), a.local.Port())
+	request := append(binary.BigEndian.AppendUint16([]byte(withdrawal), a.local.Port()), flag)
 	reply, err := rdmacm.Ask(ctx, spareEnd(a.local.Addr(), a.remote.Addr()), host.IndexZone(a.remote), request)
 	switch {
 	case bytes.HasPrefix(reply, []byte(noneWillGo)):

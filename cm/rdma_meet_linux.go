@@ -41,13 +41,19 @@ type rdmaEnds struct{ anchor }
 func newRDMADialer(a anchor, dialed netip.AddrPort) *pairing {
 	p := &pairing{anchor: a, transport: config.RDMA, dialed: true, way: &rdmaDialer{rdmaEnds{a}}}
 	g := p.expectGreeting(nil, func() { questions.answered.forget(dialed) }) // the next dial must ask again
-	g.withdraw = func() error { return withdrawRDMA(a) }
+	g.withdraw = func() error { return withdrawRDMA(a, 0) }
+	g.hasten = func() error { return withdrawRDMA(a, greetFirst) }
 	return p
 }
 
 func newRDMAAcceptor(a anchor, k *askers) *pairing {
 	p := &pairing{anchor: a, transport: config.RDMA, way: &rdmaAcceptor{rdmaEnds: rdmaEnds{a}}}
-	p.offerGreeting(nil, func() error { return k.takeClaim(a.remote) })
+	g := p.offerGreeting(nil, func() error { return k.takeClaim(a.remote) })
+	g.missed = func(why error) {
+		k.takeDue(a.remote)
+		p.noGreeting(why)
+	}
+	k.addDue(a.remote, g)
 	return p
 }
 

@@ -159,6 +159,61 @@ func TestHeirOfADialerGetsTheStream(t *testing.T) {
 	})
 }
 
+func TestControlOfADialerSeesNoGreeting(t *testing.T) {
+	onGreetedPaths(t, func(t *testing.T, s site) {
+		l, address := s.listen(false)
+		c, accepted := s.dial(address), testnet.Accept(t, l)
+		file, err := handOvers["dup"](c)
+		require.NoError(t, err)
+		defer file.Close()
+		reader, err := net.FileConn(file)
+		require.NoError(t, err)
+		defer reader.Close()
+		deliver(t, accepted, reader, someBytes)
+
+		t.Log("a read inside Control")
+		c, accepted = s.dial(address), testnet.Accept(t, l)
+		raw, err := c.(syscall.Conn).SyscallConn()
+		require.NoError(t, err)
+		got, n := make([]byte, 100), 0
+		require.NoError(t, raw.Control(func(fd uintptr) {
+			_, _ = accepted.Write(someBytes[:10])
+			for start := time.Now(); n <= 0 && time.Since(start) < testenv.Patience(); time.Sleep(time.Millisecond) {
+				n, _ = unix.Read(int(fd), got)
+			}
+		}))
+		require.Equal(t, someBytes[:10], got[:max(n, 0)])
+	})
+}
+
+func TestRDMADialerThatSetsAnOptionMoves(t *testing.T) {
+	l := testnet.Listen(t, testenv.AnchoredRDMA)
+	c, accepted := testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String()), testnet.Accept(t, l)
+	raw, err := c.(syscall.Conn).SyscallConn()
+	require.NoError(t, err)
+	require.NoError(t, host.Control(raw, func(fd int) error {
+		return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 60_000)
+	}))
+	testnet.MoveUp(t, c, accepted)
+}
+
+func TestRDMAHeirGetsNoGreetingOnceTheListenerHasClosed(t *testing.T) {
+	l := testnet.Listen(t, testenv.AnchoredRDMA)
+	c, accepted := testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String()), testnet.Accept(t, l)
+	require.NoError(t, l.Close())
+	raw, err := c.(syscall.Conn).SyscallConn()
+	require.NoError(t, err)
+	require.NoError(t, raw.Control(func(uintptr) {}))
+	heir := -1
+	require.Error(t, raw.Control(func(fd uintptr) { heir, _ = unix.Dup(int(fd)) }))
+	defer unix.Close(heir)
+	require.NoError(t, c.Close())
+	_, _ = accepted.Write(someBytes)
+	_, err = unix.Read(heir, make([]byte, 100))
+	require.Error(t, err)
+	require.NotErrorIs(t, err, unix.EAGAIN)
+}
+
 func TestHeirOfADialerToAPlainServerGetsTheStream(t *testing.T) {
 	s, _, _ := directorySite(t)
 	for how := range handOvers {

@@ -197,10 +197,6 @@ func TestOracleOfSystemCalls(t *testing.T) {
 							require.NotContains(t, strings.Join(want, "\n"), "false", "a wait ran out on TCP")
 							for range testenv.Scale(2, 1) { // each end in turn, or either
 								a, b := connect(t)
-								if network == testenv.AnchoredRDMA && name == "a copy that reads" {
-									// A known fault: until the server's first byte, a dialer's copy would read the greeting.
-									works(t, a, b)
-								}
 								require.Equal(t, want, notes(a, b))
 							}
 						})
