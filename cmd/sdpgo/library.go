@@ -1,9 +1,7 @@
 package main
 
 import (
-	"archive/zip"
 	"cmp"
-	"embed"
 	"fmt"
 	"go/build/constraint"
 	"go/parser"
@@ -15,9 +13,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	_ "unsafe" // for go:linkname
 
-	_ "github.com/sdpnet/sdpnet" // which embeds its source
+	"github.com/sdpnet/sdpnet/cmd/internal/carried"
 
 	// So that sdpgo does not build unless the source that it carries does.
 	_ "github.com/sdpnet/sdpnet/internal/sdpgo"
@@ -31,31 +28,19 @@ const (
 	relocated = "net/internal/sdpgo/"
 )
 
-//go:linkname ownSource github.com/sdpnet/sdpnet.source
-var ownSource embed.FS
-
-// dependencies holds the Linux files of the packages that the library takes from
-// other modules, under their import paths, with their licences. Its modules.txt names
-// those modules as a program's build info does. A test compares it with go.mod.
-//
-//go:generate go test -run TestDependencies -update
-//go:embed dependencies.zip
-var dependencies string
-
-// A library is the source that the hooks need. Sdpgo carries all of it, so that it
-// builds wherever go does.
+// A library is the source that the hooks need.
 type library struct {
 	own, others fs.FS
 	modules     string // lines for a program's build info
 }
 
 func openLibrary() (*library, error) {
-	others, err := zip.NewReader(strings.NewReader(dependencies), int64(len(dependencies)))
+	others, err := carried.Dependencies()
 	if err != nil {
 		return nil, err
 	}
 	modules, err := fs.ReadFile(others, "modules.txt")
-	lib, self := &library{own: ownSource, others: others}, debug.Module{Path: module, Version: "(devel)"}
+	lib, self := &library{own: carried.Library(), others: others}, debug.Module{Path: module, Version: "(devel)"}
 	if dir := os.Getenv("SDPGO_SOURCE"); dir != "" {
 		lib.own = os.DirFS(dir)
 	} else if info, ok := debug.ReadBuildInfo(); ok {

@@ -1,4 +1,4 @@
-package main
+package carried
 
 import (
 	"archive/zip"
@@ -17,6 +17,11 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+)
+
+const (
+	module      = "github.com/sdpnet/sdpnet"
+	hookPackage = module + "/internal/sdpgo"
 )
 
 var update = flag.Bool("update", false, "write dependencies.zip")
@@ -89,7 +94,7 @@ func TestDependenciesAreThoseOfGoMod(t *testing.T) {
 		require.NoError(t, os.WriteFile("dependencies.zip", archive.Bytes(), 0o666))
 		return
 	}
-	const cure = "run go generate ./cmd/sdpgo"
+	const cure = "run go generate ./cmd/internal/carried"
 	r, err := zip.NewReader(strings.NewReader(dependencies), int64(len(dependencies)))
 	require.NoError(t, err)
 	require.Len(t, r.File, len(names), cure)
