@@ -14,6 +14,9 @@ import (
 // detachWait is how long Detach waits for the peer to leave the link.
 const detachWait = 5 * time.Second
 
+// rawWait is how long a writer waits in awaitRawReader.
+const rawWait = 250 * time.Millisecond
+
 // exposure is what the program may have done with the descriptor, under mu.
 type exposure struct {
 	exposed bool // it may have had it
@@ -24,6 +27,9 @@ type exposure struct {
 	controls, detaching int // calls that are under way
 
 	peerWatches bool // the peer's program may have had its own
+
+	// A raw program may read or write its descriptor at any time, as under sdprun.
+	raw, peerIsRaw bool
 }
 
 // Expose says that the program may have the descriptor, though it has not asked us for it.
@@ -169,7 +175,7 @@ func (s *Stream) checkOffsets() {
 		s.out.written.Add(at.Written - s.out.offset())
 		s.history.sending = tcp
 		s.recordPin()
-		if s.exposure.controls == 0 && (phase == move.OnLink || phase == move.Stopping) {
+		if s.exposure.controls == 0 && !s.exposure.raw && (phase == move.OnLink || phase == move.Stopping) {
 			s.hold(errDisordered)
 			s.feed(move.Disordered, 0)
 		} else {
@@ -308,4 +314,33 @@ func (s *Stream) awaitPeersRecall() {
 		return caughtUp || !s.exposure.peerWatches
 	})
 	s.feed(move.Impatient, 0)
+}
+
+// awaitRawReader comes before the anchor gets bytes or a FIN behind a run. A raw program
+// could read those first, so it must have read the run or asked for it back. One that has
+// done neither in time is taken to be stopped. It reports whether the state may have changed.
+func (s *Stream) awaitRawReader() bool {
+	m := &s.machine
+	if !s.exposure.peerIsRaw || m.Out.Phase == move.OnAnchor {
+		return false
+	}
+	s.leave()
+	safe := func() bool {
+		if m.Link != move.Live || m.Out.Phase == move.OnAnchor || m.Out.Phase == move.Passing {
+			return true
+		}
+		_, caughtUp := s.leg.Progress()
+		return caughtUp && m.Out.Phase == move.Left
+	}
+	if safe() {
+		return false
+	}
+	// A peer that reads tells nobody.
+	for end := time.Now().Add(rawWait); !s.awaitUntil(100*time.Microsecond, safe); {
+		if time.Now().After(end) {
+			s.exposure.peerIsRaw = false // until its next invitation
+			break
+		}
+	}
+	return true
 }

@@ -206,7 +206,7 @@ func (s *Stream) hearLink() {
 func (s *Stream) takeNote(n link.Note) {
 	switch n.Kind {
 	case link.NoteReady:
-		s.exposure.peerWatches = n.Offset != 0
+		s.exposure.peerWatches, s.exposure.peerIsRaw = n.Offset != 0, n.Offset == 2
 		s.recordInvitation()
 		s.feed(move.GotReady, 0)
 	case link.NoteRecall:

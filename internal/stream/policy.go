@@ -124,7 +124,9 @@ func (s *Stream) invite() bool {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}
-	if s.exposure.exposed {
+	if s.exposure.raw {
+		ready.Offset = 2
+	} else if s.exposure.exposed {
 		ready.Offset = 1
 	}
 	if s.countForeignReads(); !s.machine.MayInvite() || s.exposure.pinned || !s.leg.SendNote(ready) {

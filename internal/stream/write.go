@@ -201,6 +201,7 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 		case phase == move.OnAnchor && !empty && s.rise():
 			return route{leg: s.leg}, nil
 		case phase == move.OnAnchor && !empty && s.awaitInvitation():
+		case phase == move.Left && s.awaitRawReader():
 		case phase == move.OnAnchor, phase == move.Left:
 			s.out.uncertain = 0
 			s.feed(move.Pass, 0)

@@ -1,0 +1,273 @@
+//go:build sdprun
+
+package stream
+
+import (
+	"errors"
+	"io"
+	"net"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// Outside is a stream on shared memory whose program keeps the descriptor, and does its own
+// waiting. Its calls, and those of its Anchor, give EAGAIN where others would wait.
+//
+// The kernel says when there is room: a write that finds the link full goes on with the
+// anchor, so EAGAIN always means that the socket is full.
+type Outside struct {
+	*Stream
+	fd     int
+	riseAt time.Time // under wmu
+}
+
+const (
+	// A write waits roomWait in all for room on the link, and 1 µs more for each 4 kB that
+	// it has sent. It then keeps to the anchor for fullPause.
+	roomWait  = 300 * time.Microsecond
+	fullPause = 20 * time.Millisecond
+)
+
+// NewOutside takes a new stream whose program has read and written so many bytes on fd.
+func NewOutside(s *Stream, fd int, read, written uint64) *Outside {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.in.read.Store(read)
+	s.out.written.Store(written)
+	s.exposure.raw = true
+	s.expose()
+	raw, _ := s.anchor.SyscallConn()  // fails only for a nil connection
+	_ = raw.Control(func(uintptr) {}) // which tells a greeting that others may write
+	return &Outside{Stream: s, fd: fd}
+}
+
+// Follow calls changed now and after each change of state, and returns once s is closed.
+func (s *Outside) Follow(changed func()) {
+	for {
+		s.mu.Lock()
+		if s.changed == nil {
+			s.changed = make(chan struct{})
+		}
+		next, closed := s.changed, s.machine.Life == move.Closed
+		s.mu.Unlock()
+		if changed(); closed {
+			return
+		}
+		<-next
+	}
+}
+
+// Outlook is what a read would find.
+type Outlook struct {
+	Ready bool
+	Stamp uint64 // changes with each message
+
+	// Leg is the link whose next message will make it ready. Otherwise the kernel or Follow tells.
+	Leg *sdp.Leg
+}
+
+// Look passes arm to the Leg, if the stream is waiting for that.
+func (s *Outside) Look(arm func(*sdp.Leg, link.Link)) Outlook {
+	if o := lookAt(s.readFrom.Load(), arm); o.Ready || o.Leg != nil {
+		return o
+	}
+	s.rmu.Lock()
+	defer s.rmu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch task, _ := s.tidy(false); {
+	case s.machine.Life != move.Open, task == move.AwaitAnswer:
+		return Outlook{}
+	case task == move.ReadLink:
+		return lookAt(s.leg, arm)
+	}
+	// The program may have used up the kernel's edge while the anchor's turn had not come.
+	return Outlook{Ready: s.socket.waiting() > 0 || s.socket.peerEnded()}
+}
+
+func lookAt(leg *sdp.Leg, arm func(*sdp.Leg, link.Link)) (o Outlook) {
+	var open bool
+	switch {
+	case leg == nil:
+	case arm == nil:
+		o.Ready, open, o.Stamp = leg.Look(nil)
+	default:
+		o.Ready, open, o.Stamp = leg.Look(func(l link.Link) { arm(leg, l) })
+	}
+	if open {
+		o.Leg = leg
+	}
+	return o
+}
+
+// Receive is recv, for a p that is not empty.
+func (s *Outside) Receive(p []byte, peek bool) (n int, err error) {
+	s.rmu.Lock()
+	defer s.unlockReading()
+	if leg := s.readFrom.Load(); leg != nil {
+		if n, open := leg.ReadSome(p, peek); n > 0 {
+			return n, nil
+		} else if open {
+			return 0, syscall.EAGAIN
+		}
+	}
+	for err = errAgain; errors.Is(err, errAgain); {
+		n, err = s.receive(p, peek)
+	}
+	switch {
+	case errors.Is(err, errWouldBlock), errors.Is(err, errAwaitAnswer):
+		return 0, syscall.EAGAIN
+	case errors.Is(err, io.EOF):
+		return 0, s.endError()
+	}
+	return n, err
+}
+
+func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
+	var from source
+	if !s.linkless.Load() {
+		s.mu.Lock()
+		from, err = s.look()
+		s.mu.Unlock()
+	}
+	switch {
+	case err != nil:
+		return 0, err
+	case from.leg != nil:
+		n, open := from.leg.ReadSome(p, peek)
+		if n == 0 && open {
+			return 0, errWouldBlock
+		} else if n == 0 {
+			return 0, errAgain
+		}
+		return n, s.tookFromLink(nil)
+	case peek && from.count > 0:
+		return s.socket.recv(p[:min(len(p), from.count)], unix.MSG_PEEK)
+	case peek:
+		return s.socket.recv(p, unix.MSG_PEEK)
+	}
+	return s.readSource(from, p)
+}
+
+// Send is sendmsg, for buffers that hold total bytes, which is more than none. It consumes bufs.
+func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
+	s.wmu.Lock()
+	defer s.wmu.Unlock()
+	leg, left := s.writeTo.Load(), false
+	if leg != nil && !s.untouched() {
+		leg = nil
+	}
+	for ; n < total && err == nil; leg = nil {
+		if leg == nil && !s.linkless.Load() {
+			leg, err = s.route(left)
+		}
+		sent := 0
+		switch {
+		case err != nil:
+		case leg != nil:
+			sent, left = s.sendOnLink(leg, &bufs, total-n), true
+		default:
+			sent, err = s.writeSome(route{limit: anchorStep}, bufs, 0)
+			Consume(&bufs, sent)
+			for len(bufs) > 0 && len(bufs[0]) == 0 {
+				bufs = bufs[1:]
+			}
+		}
+		n += sent
+	}
+	if n == 0 {
+		return 0, err
+	}
+	if anchorFailed(err) && !errors.Is(err, syscall.EAGAIN) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.hold(err)
+	}
+	return n, nil
+}
+
+// untouched reports whether the kernel has had no bytes but ours. Since each write on the
+// link asks first, any others come behind all of the link's.
+func (s *Outside) untouched() bool {
+	var info unix.TCPInfo
+	size := uint32(unix.SizeofTCPInfo)
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(s.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	open := info.State == unix.BPF_TCP_ESTABLISHED || info.State == unix.BPF_TCP_CLOSE_WAIT
+	return errno == 0 && open && info.Bytes_sent-info.Bytes_retrans+uint64(info.Notsent_bytes) == s.out.offset()+s.greeting.Sent
+}
+
+func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
+	next := func(room []byte) (copied int) {
+		for _, p := range *bufs {
+			if copied += copy(room[copied:], p); copied == len(room) {
+				break
+			}
+		}
+		Consume(bufs, copied)
+		return copied
+	}
+	for waited := time.Duration(0); waited < roomWait+time.Duration(n/4); {
+		sent, err := leg.WriteSome(total-n, next)
+		if n += sent; err != nil || n == total {
+			return n
+		}
+		before := time.Now()
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // the reader may need this core
+		waited += 2 * time.Since(before)                         // the look takes about as long
+	}
+	s.riseAt = time.Now().Add(fullPause)
+	return n
+}
+
+// route is chooseRoute for a write that may not wait for the kernel. It returns nil for the anchor.
+func (s *Outside) route(left bool) (*sdp.Leg, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.review()
+	if s.checkBypass(); left && s.machine.Out.Phase == move.OnLink {
+		s.leave()
+	}
+	for ; ; s.review() {
+		switch m := s.machine; {
+		case m.Life != move.Open:
+			return nil, net.ErrClosed
+		case !m.MayWrite():
+			return nil, s.reportOr(syscall.EPIPE)
+		case m.Out.Phase == move.OnLink, m.MayRise() && time.Now().After(s.riseAt) && s.rise():
+			return s.leg, nil
+		case m.Out.Phase == move.Left && s.awaitRawReader():
+		case m.Out.Phase == move.OnAnchor, m.Out.Phase == move.Left:
+			s.feed(move.Pass, 0)
+			return nil, nil
+		case m.Out.Phase == move.Repeating:
+			return nil, syscall.EAGAIN
+		default:
+			s.await(time.Now().Add(time.Millisecond))
+		}
+	}
+}
+
+// Leave closes the stream, but not its socket. With heir set, the socket may have other holders.
+func (s *Outside) Leave(heir bool) {
+	s.mu.Lock()
+	s.exposure.handled = s.exposure.handled || heir
+	s.mu.Unlock()
+	_ = s.Close() // whatever went wrong, the peer has been reset
+}
+
+// Reset ends the connection for all who have its socket.
+func (s *Outside) Reset() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.reset()
+}
