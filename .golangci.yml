@@ -2,6 +2,7 @@ version: "2"
 run:
   build-tags:
     - sdpnet_moves
+    - sdprun
 linters:
   default: standard
   enable:

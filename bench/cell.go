@@ -30,7 +30,9 @@ const portsEach = 6
 func (c cell) String() string { return c.name + "/way=" + c.way.name }
 
 func (c cell) address(i int) string {
-	if c.way.network == "unix" {
+	if c.isUnix() && c.row.program != nil {
+		return c.socketFile(i)
+	} else if c.isUnix() {
 		return fmt.Sprint("@sdpnet-bench-", c.port+i)
 	}
 	return net.JoinHostPort(*host, strconv.Itoa(c.port+i))
@@ -98,6 +100,9 @@ func (c cell) measure() (ops int64, got job.Figures, err error) {
 	}
 	if err != nil {
 		return 0, nil, err
+	}
+	if c.tool != nil {
+		return c.tool(s)
 	}
 	client, err := s.start(c.client())
 	if err != nil {
@@ -173,6 +178,9 @@ func (s *stage) start(p process) (*bench.Peer, error) {
 		return nil, err
 	}
 	cmd.Args = append(s.launcher(), append([]string{pathOf(p.build, p.program)}, p.args...)...)
+	if p.build == installed {
+		cmd.Args = p.args
+	}
 	cmd.Path = cmd.Args[0]
 	cmd.Env = append(append(cmd.Env, s.cell.way.env...), "XDG_DATA_HOME="+s.dir, "XDG_CONFIG_HOME="+s.dir)
 	if overRDMA() {
@@ -210,7 +218,7 @@ func (s *stage) startServers() error {
 
 func awaitListener(address string) error {
 	for giveUp := time.Now().Add(time.Duration(*slow) * 30 * time.Second); ; time.Sleep(20 * time.Millisecond) {
-		c, err := net.Dial("tcp", address)
+		c, err := net.Dial(networkOf(address), address)
 		if err == nil {
 			return c.Close()
 		}

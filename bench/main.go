@@ -32,7 +32,7 @@ const usage = `Usage: bench COMMAND [flags]
 `
 
 var (
-	suite    = flag.String("suite", "shm", "shm, steady, programs, rdma, zerocopy or hosts")
+	suite    = flag.String("suite", "shm", "shm, steady, programs, sdprun, rdma, zerocopy or hosts")
 	pattern  = flag.String("run", "", "only the rows whose names match this `pattern`")
 	onlyWays = flag.String("ways", "", "only this comma `list` of ways, such as net,lib,sdpgo")
 	releases = flag.String("release", "", "also measure the library of each of this comma `list` of commits")

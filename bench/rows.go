@@ -20,6 +20,7 @@ type row struct {
 	stretch   int           // multiplies -time, for figures that settle slowly
 	once      time.Duration // if set, the row has one round, of this length
 	program   func(cell, string) []process
+	tool      func(*stage) (int64, job.Figures, error) // if set, it is the client
 }
 
 // A line compares one figure of a row with a baseline. Less is better in every unit.
@@ -87,6 +88,7 @@ var tables = []*table{
 		steadyRow("Steady/size=64K", "64 KiB writes", bulk),
 	}},
 	{"programs", "programs", true, programRows()},
+	{"sdprun", "sdprun", true, sdprunRows()},
 	{"rdma", "rdma", true, []row{
 		simple("RDMA/pingpong", "64 B round trip", pingPong, tcp(0), versus(rdma, 1/1.15),
 			line{of: rdma, against: rstream, target: 1 / 1.5}, line{of: rdma, against: perftest("ib_send_lat")}),

@@ -82,7 +82,7 @@ func (r results) table(t *table) string {
 				continue
 			}
 			title, target := row.title, ""
-			if detail := cmp.Or(l.title, l.of.title); detail != "" && l.of.name != hooked.name {
+			if detail := cmp.Or(l.title, l.of.title); detail != "" && (l.title != "" || l.of.build != hooked.build) {
 				title += ": " + detail
 			}
 			if l.target > 0 {
@@ -90,12 +90,19 @@ func (r results) table(t *table) string {
 			} else if l.above > 0 {
 				target = "+" + format(row, l.unit, l.above)
 			}
-			fmt.Fprintf(&body, "| %s | %s, %s | %s | %s | %s | %s |\n", title, l.against.title, format(row, l.unit, bench.Median(baseline)),
-				columns[0], columns[1], target, strings.Join(slices.Compact(shares), ", "))
+			verdicts := strings.Join(columns[:], " | ")
+			if l.of.name == preloaded.name {
+				verdicts = columns[1]
+			}
+			fmt.Fprintf(&body, "| %s | %s, %s | %s | %s | %s |\n", title, l.against.title, format(row, l.unit, bench.Median(baseline)),
+				verdicts, target, strings.Join(slices.Compact(shares), ", "))
 		}
 	}
 	if body.Len() == 0 {
 		return ""
+	}
+	if t.name == preloaded.name {
+		return "\n" + r.caption + "\n\n| Work | Against | sdprun | Target | Fast path |\n|---|---|--:|--:|--:|\n" + body.String()
 	}
 	return "\n" + r.caption + "\n\n| Work | Against | Library | sdpgo | Target | Fast path |\n|---|---|--:|--:|--:|--:|\n" + body.String()
 }

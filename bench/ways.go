@@ -88,6 +88,8 @@ func build(kind, program string) error {
 		dir, args = "bench/programs", []string{"-ldflags=-s", name}
 	}
 	switch kind {
+	case installed:
+		return execute(".", "go", "run", "./cmd/sdprun", "-install", filepath.Dir(out))
 	case library.build:
 	case hooked.build:
 		goCommand = filepath.Join(out, "../sdpgo")

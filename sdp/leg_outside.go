@@ -9,7 +9,7 @@ import "github.com/sdpnet/sdpnet/internal/link"
 // Look takes in what has arrived. open says that the peer's run may bring more, and then
 // it first calls arm, unless that is nil. stamp changes with each message.
 func (k *Leg) Look(arm func(link.Link)) (unread, open bool, stamp uint64) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if arm != nil && !c.ending.gone && !c.in.unread() {
@@ -25,7 +25,7 @@ func (c *Conn) runIsOpen() bool { return !c.ending.gone && !c.reader.barred && c
 
 // AwaitBytes returns once Look has bytes to report, or the run is over. Calls must not overlap.
 func (k *Leg) AwaitBytes() {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.sleeper = nil // the direct bell is the program's
@@ -38,7 +38,7 @@ func (k *Leg) AwaitBytes() {
 
 // ReadSome copies the bytes that are there. open is as Look's.
 func (k *Leg) ReadSome(p []byte, peek bool) (n int, open bool) {
-	c := k.c
+	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.reader.barred || c.ending.closed {
@@ -63,7 +63,7 @@ func (k *Leg) ReadSome(p []byte, peek bool) (n int, open bool) {
 
 // WriteSome sends as many as fit of the total bytes that next copies out.
 func (k *Leg) WriteSome(total int, next func([]byte) int) (n int, err error) {
-	c, o := k.c, &k.c.out
+	c, o := &k.c, &k.c.out
 	for err = c.beginLegWrite(); err == nil && n < total; {
 		if c.writeError() == nil && !c.openMessage(total-n) {
 			c.receiveAll()

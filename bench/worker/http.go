@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"path"
 	"strings"
 
 	"github.com/sdpnet/sdpnet/internal/bench"
@@ -22,7 +23,7 @@ func serveHTTP(l net.Listener, size int) error {
 // httpRate counts the HTTP/1.1 GET requests of l.Conns callers, each
 // on a connection of its own that is kept alive.
 func httpRate(ctx context.Context, l bench.Load, address string) (bench.Result, error) {
-	want, url := bench.Message(l.Size), "http://"+strings.TrimPrefix(address, "@")
+	want, url := bench.Message(l.Size), "http://"+strings.TrimPrefix(path.Base(address), "@")
 	ops := make([]bench.Op, l.Conns)
 	for i := range ops {
 		client := &http.Client{Transport: &http.Transport{

@@ -335,12 +335,8 @@ func (s *Stream) awaitRawReader() bool {
 	if safe() {
 		return false
 	}
-	// A peer that reads tells nobody.
-	for end := time.Now().Add(rawWait); !s.awaitUntil(100*time.Microsecond, safe); {
-		if time.Now().After(end) {
-			s.exposure.peerIsRaw = false // until its next invitation
-			break
-		}
+	if s.awaitReader(rawWait, safe); !safe() {
+		s.exposure.peerIsRaw = false // until its next invitation
 	}
 	return true
 }

@@ -231,6 +231,9 @@ func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 
 // route is chooseRoute for a write that may not wait for the kernel. It returns nil for the anchor.
 func (s *Outside) route(left bool) (*sdp.Leg, error) {
+	if err := s.socket.Control(func(uintptr) {}); err != nil {
+		return nil, err // the descriptor was closed behind our back
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.review()

@@ -26,7 +26,7 @@ func connect(j job.Job) (operation, error) {
 	case job.NATS:
 		return natsClient(j.Addrs[0])
 	case job.Redis:
-		return redisClient(j.Addrs[0]), nil
+		return redisClient(j.Addrs[0], j.Conns), nil
 	}
 	c, err := etcdClient(j.Addrs)
 	return map[job.Kind]operation{job.EtcdPut: c.put, job.EtcdGet: c.get, job.EtcdReplicate: c.replicate}[j.Kind], err
@@ -53,7 +53,12 @@ func run(j job.Job, harness *bench.Parent) error {
 			return err
 		}
 	}
-	return j.Measure(harness, func(w bench.Window, _ job.Figures) (bench.Result, error) { return w.Rate(ctx, ops...) })
+	return j.Measure(harness, func(w bench.Window, _ job.Figures) (bench.Result, error) {
+		if j.Interval > 0 {
+			return w.Latency(ctx, bench.Every(j.Interval), ops...)
+		}
+		return w.Rate(ctx, ops...)
+	})
 }
 
 func expect(got, want []byte) error {

@@ -8,8 +8,8 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-func redisClient(address string) operation {
-	client := redis.NewClient(&redis.Options{Addr: address, MaxRetries: -1, DialTimeout: time.Minute, ReadTimeout: time.Minute})
+func redisClient(address string, callers int) operation {
+	client := redis.NewClient(&redis.Options{Addr: address, PoolSize: callers, MaxRetries: -1, DialTimeout: time.Minute, ReadTimeout: time.Minute})
 	return func(ctx context.Context, caller int, value []byte) (func() error, error) {
 		key, stored := fmt.Sprint("key", caller), append([]byte(nil), value...)
 		return func() error {

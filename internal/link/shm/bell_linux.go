@@ -95,3 +95,14 @@ func (l *Link) Wake() {
 
 // wake ends the current Sleep, or if that has just ended, the next one.
 func (b *bell) wake() { _ = b.file.SetReadDeadline(time.Unix(1, 0)) }
+
+// The values of trunkSide.muffled.
+const (
+	ringOnce = 1
+	rungOnce = 2
+)
+
+func (s *trunkSide) wantsRing() bool {
+	m := s.muffled.Load()
+	return m == 0 || m == ringOnce && s.muffled.CompareAndSwap(ringOnce, rungOnce)
+}

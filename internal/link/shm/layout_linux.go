@@ -74,7 +74,10 @@ type trunkSide struct {
 	// announcement is written by the peer, in the first segment only. The dialer
 	// reads it with Dialer.refusal, and the listener with Listener.segmentsSent.
 	announcement atomic.Uint32
-	_            [cellSize - 8]byte
+	// muffled, in the first segment only, is zero unless its owner has many links on the
+	// direct bell. It then sets ringOnce, and the peer that rings swaps in rungOnce.
+	muffled atomic.Uint32
+	_       [cellSize - 12]byte
 	// ready has a word for each of the lane's segments and a bit for each slot,
 	// set by the peer and cleared by the owner.
 	ready [maxSegments]atomic.Uint64

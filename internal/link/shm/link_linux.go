@@ -188,7 +188,7 @@ func (l *Link) wakePeer(bits uint32) {
 	if once := armed &^ armMessage; once != 0 {
 		armed = l.theirs.armed.And(^once) & armed
 	}
-	if armed&armDirect != 0 {
+	if armed&armDirect != 0 && l.trunk.theirs.wantsRing() {
 		l.trunk.bell.ring()
 	}
 	if armed&^armDirect != 0 {

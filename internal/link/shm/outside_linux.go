@@ -9,9 +9,11 @@ type Bell struct{ trunk *trunk }
 // Bell returns the one that ArmBell asks for.
 func (l *Link) Bell() Bell { return Bell{l.trunk} }
 
-// ArmBell asks for one ring with the next message, and reports whether that is a new request.
-func (l *Link) ArmBell() bool {
-	return l.ours.armed.Load()&armDirect == 0 && l.ours.armed.Or(armDirect)&armDirect == 0
+// ArmBell asks for the bell with the next message.
+func (l *Link) ArmBell() {
+	if l.ours.armed.Load()&armDirect == 0 {
+		l.ours.armed.Or(armDirect)
+	}
 }
 
 // Descriptor is valid while the trunk has a link. Each ring is a new edge on it.
@@ -20,15 +22,15 @@ func (b Bell) Descriptor() int { return b.trunk.bell.fd }
 // OnEnd has f called once the trunk has ended.
 func (b Bell) OnEnd(f func()) { b.trunk.OnEnd(f) }
 
-// Drain makes room for more rings, if that is due after so many requests. It returns how
-// many still count, and whether the bell works.
-func (b Bell) Drain(requests uint32) (left uint32, works bool) {
+// Expect allows one ring for all links, and reports whether the bell works. It drops old
+// rings, so it must come before the look at any of them. Calls must not overlap.
+func (b Bell) Expect() bool {
 	bell := &b.trunk.bell
-	if requests < bell.ringsPerDrain {
-		return requests, !bell.broken
+	if muffled := &b.trunk.ours.muffled; muffled.Load() != ringOnce {
+		if bell.sleeps++; bell.sleeps%bell.ringsPerDrain == 0 {
+			bell.drain()
+		}
+		muffled.Store(ringOnce)
 	}
-	for range requests/maxRingsPerDrain + 1 {
-		bell.drain()
-	}
-	return 0, !bell.broken
+	return !bell.broken
 }

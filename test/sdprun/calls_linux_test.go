@@ -1,0 +1,160 @@
+package sdprun
+
+import (
+	"bytes"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+)
+
+// An echo is testdata/echo.py, and our connection to it.
+type echo struct {
+	client
+	t      *testing.T
+	server *process
+}
+
+func startEcho(t *testing.T, way string, env ...string) echo {
+	port := newPort()
+	server := start(t, with(checked(python, "testdata/echo.py", way, port), env...))
+	awaitListening(t, server)
+	return echo{dial(t, port), t, server}
+}
+
+// awaitListening makes no connection, as the server takes only one.
+func awaitListening(t *testing.T, p *process) {
+	eventually(t, "the server has put up its sign", func() bool {
+		pid := p.Process.Pid
+		inode, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/3", pid))
+		names, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", pid))
+		return bytes.Contains(names, []byte("@sdpnet/"+strings.Trim(inode, "socket:[]")+"/0"))
+	})
+}
+
+func (e echo) ping() {
+	_, err := io.WriteString(e, "ping....")
+	require.NoError(e.t, err)
+	got := make([]byte, 8)
+	_, err = io.ReadFull(e, got)
+	require.NoError(e.t, err)
+	require.Equal(e.t, "ping....", string(got))
+}
+
+// finish sends first and some more bytes, and then the end, without waiting for the echo.
+func (e echo) finish(first string, size int) {
+	sent, failure := make([]byte, size), make(chan error, 1)
+	rand.Read(sent)
+	go func() {
+		_, err := e.Write(append([]byte(first), sent...))
+		if err == nil {
+			err = e.CloseWrite()
+		}
+		failure <- err
+	}()
+	got, err := io.ReadAll(e)
+	require.NoError(e.t, err)
+	require.NoError(e.t, <-failure)
+	require.Len(e.t, got, size)
+	require.True(e.t, bytes.Equal(sent, got), "the echo differs")
+	require.NoError(e.t, e.server.wait())
+}
+
+func TestCallsThatKeepTheLink(t *testing.T) {
+	for way := range strings.FieldsSeq(`blocking vectors messages peek sendfile with_select with_poll epoll_level epoll_edge
+		threads idle_child close_all setuid signals raw_close`) {
+		t.Run(way, func(t *testing.T) {
+			t.Parallel()
+			e := startEcho(t, way)
+			e.moveUp(t, e.ping)
+			_, err := io.WriteString(e, "switch!!")
+			require.NoError(t, err)
+			// A wait that missed the link would have its bytes sent again by TCP each time.
+			e.moveUp(t, func() {
+				for range 50 {
+					e.ping()
+				}
+			})
+			e.finish("", 4<<20)
+		})
+	}
+}
+
+// Bytes lie in the link as the server changes its way. The larger size overflows it too.
+func TestAllElseEndsOnTCP(t *testing.T) {
+	for way := range strings.FieldsSeq(`dup exec_cat exec_inherits vfork_cat spawn_cat passed child_serves child_serves_alone
+		bare_child_serves child_outlives stdio raw_calls mixed_writes io_uring splice one_shot nested_epoll`) {
+		for _, size := range []int{1000, 1 << 20} {
+			t.Run(fmt.Sprint(way, "/", size), func(t *testing.T) {
+				t.Parallel()
+				e := startEcho(t, way)
+				e.moveUp(t, e.ping)
+				e.finish("switch!!", size)
+				if strings.Contains(e.server.String(), "no io_uring") {
+					t.Skip("the kernel refuses io_uring")
+				}
+			})
+		}
+	}
+}
+
+func TestAHandlerMayWrite(t *testing.T) {
+	e := startEcho(t, "handler_writes")
+	e.moveUp(t, e.ping)
+	_, err := io.WriteString(e, "switch!!")
+	require.NoError(t, err)
+	for alarms := 0; alarms < 1000; {
+		e.moveUp(t, func() {
+			_, err := io.WriteString(e, "x")
+			require.NoError(t, err)
+			got, err := e.ReadString('x')
+			require.NoError(t, err)
+			require.Equal(t, "x", strings.TrimLeft(got, string(rune(syscall.SIGALRM))))
+			alarms += len(got) - 1
+		})
+	}
+}
+
+func TestWhatStaysOnTCP(t *testing.T) {
+	for name, c := range map[string]struct{ way, setting, cause string }{
+		"bytes that the shim missed": {"raw_first", "SDPNET_PORTS=", "have not passed through the shim"},
+		"another port":               {"blocking", "SDPNET_PORTS=1", "SDPNET_PORTS"},
+		"another peer":               {"blocking", "SDPNET_PEERS=10.0.0.0/8", "SDPNET_PEERS"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := startEcho(t, c.way, c.setting, "SDPNET_DEBUG=1")
+			for range 1500 {
+				e.ping()
+			}
+			e.finish("switch!!", 1000)
+			require.Zero(t, sdpnet.InfoOf(e.Conn).Paths.SHM)
+			require.Contains(t, e.server.String(), c.cause)
+		})
+	}
+}
+
+func TestAServerInAnotherContainer(t *testing.T) {
+	dir, other, port := openFolder(t), testenv.NewNetwork(t), newPort()
+	testenv.Run(t, "ip -batch -", "link add here type veth peer name there netns %s\naddress add 10.9.0.1/24 dev here\nlink set here up", other.Path())
+	other.Run("ip -batch -", "address add 10.9.0.2/24 dev there\nlink set there up")
+	var server *process
+	other.Inside(func() {
+		server = start(t, with(checked(python, "testdata/echo.py", "epoll_level", port), "SDPNET_RENDEZVOUS="+dir))
+	})
+	awaitListening(t, server)
+	t.Setenv("SDPNET_RENDEZVOUS", dir)
+	c, err := sdpnet.Dial("tcp", net.JoinHostPort("10.9.0.2", port))
+	require.NoError(t, err)
+	e := echo{newClient(t, c), t, server}
+	e.moveUp(t, e.ping)
+	e.finish("switch!!", 1<<20)
+}
