@@ -182,6 +182,8 @@ func (e *explorer) shorten(wrong string) {
 func (x side) checkAlways() string {
 	// TCP resets a connection if either end has let go with bytes still to read.
 	tcpMayReset := x.other().hasLetGo() && x.attempted > x.peer.read || x.hasLetGo() && x.peer.attempted > x.read
+	// One that follows the FIN of a peer that has let go costs nothing.
+	harmless := x.gotFIN && x.other().hasLetGo()
 	switch {
 	case x.wrong != "":
 		return x.wrong
@@ -189,7 +191,7 @@ func (x side) checkAlways() string {
 		return "a clean EOF hides a lost byte"
 	case x.verdict == sawEOF && x.mustSeeError && x.m.Life == Open:
 		return "a clean EOF hides that the peer died with bytes unread"
-	case (x.m.Broken || x.reset && !(x.gotFIN && x.other().hasLetGo())) && !x.hasLetGo() && !tcpMayReset && !x.mayReset:
+	case (x.m.Broken || x.reset && !harmless) && !x.hasLetGo() && !tcpMayReset && !x.mayReset:
 		return "the stream is reset where TCP would deliver"
 	}
 	return ""

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net"
@@ -134,7 +135,7 @@ func TestFileThatFailsLeavesTheStreamWhole(t *testing.T) {
 
 func TestPeekSeesAcrossRuns(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
-		r, b := newRig(t, kind, nil), noise(1, 300)
+		r, b := newRig(t, kind, nil), noise(1, 100_000)
 		putOnLink(t, r, b[:100])
 		s, got := r.ends[1], make([]byte, len(b))
 		together(t, func() error {
@@ -150,7 +151,7 @@ func TestPeekSeesAcrossRuns(t *testing.T) {
 			_, err := r.ends[0].Write(b[100:])
 			return err
 		})
-		require.Equal(t, b, got)
+		require.True(t, bytes.Equal(b, got))
 		together(t, func() error { return expect(s, b[200:]) })
 	}, "local", "remote")
 }

@@ -9,19 +9,21 @@ import (
 	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-// A RawRead is offered up to offerLen bytes, and up to scratchLen if it asks for more
-// without taking them.
+// A RawRead is offered up to offerLen bytes, and twice as many each time that it takes
+// none of them, as when it peeks until a whole message is there.
 const offerLen = 32 << 10
+
+var errLongPeek = errors.New("the callback of RawConn.Read waits for more bytes than its substitute socket holds; take some, or raise net.core.wmem_max")
 
 // An outcome is what a caller of RawRead made of an offer.
 type outcome struct {
-	taken     int    // bytes
-	tookError bool   // that came in their place
-	written   []byte // to the descriptor
-	shutRead  bool
-	shutWrite bool
-	onlyRead  bool // it called syscall.Read and nothing else, as a Tap has seen
-	done      bool // what it returned
+	shown, taken int    // bytes
+	tookError    bool   // that came in their place
+	written      []byte // to the descriptor
+	shutRead     bool
+	shutWrite    bool
+	onlyRead     bool // it called syscall.Read and nothing else, as a Tap has seen
+	done         bool // what it returned
 }
 
 // RawRead is syscall.RawConn's Read. While the anchor's next bytes may not be the
@@ -95,10 +97,13 @@ func (s *Stream) offerEnd(failure error, f func(fd uintptr) bool) (done bool, er
 func (s *Stream) offerNext(from source, left int, f func(fd uintptr) bool) (int, error) {
 	scratch := scratchPool.Get().(*scratchBuffer)
 	defer scratchPool.Put(scratch)
-	var n int
-	switch {
-	case left > 0:
-		n = s.peekAcrossRuns(scratch[:])
+	buf, n := scratch[:], 0
+	switch untaken := max(left, s.in.untaken); {
+	case untaken > 0:
+		if 2*untaken > len(buf) {
+			buf = make([]byte, 2*untaken)
+		}
+		n = s.peekAcrossRuns(buf)
 	case from.leg != nil:
 		n = from.leg.Peek(scratch[:offerLen])
 	case from.count > 0:
@@ -107,16 +112,23 @@ func (s *Stream) offerNext(from source, left int, f func(fd uintptr) bool) (int,
 	if n <= left {
 		return left, errAgain
 	}
-	o, err := offer(scratch[:n], f)
+	o, err := offer(buf[:n], f)
 	if err != nil {
 		return left, err
 	}
 	s.dropOffered(o.taken)
 	s.follow(o, f)
-	if o.done {
+	s.in.untaken = 0
+	if o.taken == 0 {
+		s.in.untaken = o.shown
+	}
+	switch {
+	case o.done:
 		return 0, nil
-	} else if o.taken > 0 && o.taken < n {
+	case o.taken > 0 && o.taken < n:
 		return -1, errAgain
+	case o.shown < n:
+		return 0, errLongPeek
 	}
 	return n - o.taken, errAgain
 }
@@ -146,7 +158,11 @@ func (s *Stream) peekAcrossRuns(p []byte) int {
 	defer scratchPool.Put(scratch)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	anchor := scratch[:s.socket.peek(scratch[:])]
+	anchor := scratch[:]
+	if need := len(p) + s.machine.In.Repeats; need > len(anchor) {
+		anchor = make([]byte, min(need, s.socket.waiting()))
+	}
+	anchor = anchor[:s.socket.peek(anchor)]
 	s.takeNews()
 	in := s.machine.In
 	n := copy(p, anchor[:min(in.Before, len(anchor))])

@@ -18,6 +18,7 @@ type inbound struct {
 	dropped uint64        // from the anchor, as not the program's
 	heard   atomic.Bool   // the program has read since it last wrote
 
+	untaken   int     // under rmu: the bytes of the last offer to RawRead, if it took none
 	onlyReads uintptr // under rmu: the callback of RawRead that a Tap may serve
 
 	// These are locate's, under rmu, so that it makes no garbage.

@@ -171,11 +171,13 @@ func (s socket) changesBytes() (changes bool) {
 // growSendBuffer makes room for n more bytes, as far as the host allows.
 func (s socket) growSendBuffer(n int) {
 	size := min(s.unsent()+n+scratchLen, math.MaxInt32/2)
-	_ = s.Control(func(fd uintptr) {
-		if unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
-			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, size)
-		}
-	})
+	_ = s.Control(func(fd uintptr) { setSendBuffer(int(fd), size) })
+}
+
+func setSendBuffer(fd, size int) {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
+	}
 }
 
 // dissolve resets the connection and keeps the socket, on which every read then fails.

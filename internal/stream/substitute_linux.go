@@ -85,6 +85,9 @@ func offer(bytes []byte, f func(fd uintptr) bool) (o outcome, err error) {
 	if err != nil {
 		return o, err
 	}
+	if len(bytes) > scratchLen {
+		setSendBuffer(p.ours, len(bytes))
+	}
 	loaded := 0
 	if len(bytes) > 0 {
 		if loaded, err = unix.Write(p.ours, bytes); err != nil {
@@ -96,7 +99,7 @@ func offer(bytes []byte, f func(fd uintptr) bool) (o outcome, err error) {
 	if !called {
 		o.done = f(uintptr(p.lent))
 	}
-	o.taken = loaded
+	o.shown, o.taken = loaded, loaded
 	return p.examine(o), nil
 }
 
