@@ -129,7 +129,7 @@ func pgbench(s *stage) (int64, job.Figures, error) {
 			return 0, nil, s.ctx.Err()
 		}
 	}
-	seconds := max(int(c.length().Seconds()), 1)
+	seconds := max(int(c.length().Seconds()), 2)
 	return s.runTool(`tps = ([\d.]+)`, append(words, "-n", "-S", "-M", "prepared", "-c", strconv.Itoa(c.job.Conns), "-T", strconv.Itoa(seconds), "postgres")...)
 }
 

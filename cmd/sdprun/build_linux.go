@@ -119,7 +119,7 @@ func build(dir string) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(work)
+	defer func() { _ = os.RemoveAll(work) }()
 	if err := writeSource(work); err != nil {
 		return err
 	}

@@ -57,7 +57,7 @@ func outOfReach(program string) string {
 	if err != nil {
 		return "" // a script, whose commands may gain
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	if _, err := buildinfo.ReadFile(program); err == nil {
 		return "is written in Go and needs sdpgo instead"
 	}

@@ -62,7 +62,7 @@ func installAndIsolate() error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(dir)
+	defer func() { _ = os.RemoveAll(dir) }()
 	build := exec.Command("sh", "-ec", `chmod 755 "$0"
 		go build -tags sdpnet_moves -o "$0/" ../../cmd/sdprun
 		go test -vet=off -tags shimmed -c -o "$0/" ../parity

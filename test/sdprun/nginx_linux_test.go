@@ -52,7 +52,7 @@ func TestNginx(t *testing.T) {
 		fmt.Fprint(w, r.URL.Path)
 	}), ConnContext: withConn}
 	go func() { _ = server.Serve(backend) }()
-	defer server.Close()
+	defer func() { _ = server.Close() }()
 	nginx := start(t, shimmed("nginx", "-p", dir, "-c", "nginx.conf", "-e", "stderr"))
 	awaitSign(t, port)
 

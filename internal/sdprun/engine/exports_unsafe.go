@@ -59,7 +59,7 @@ func sdprun_start(name *C.char, env **C.char, table *C.uintptr_t) C.int {
 	*table = C.uintptr_t(uintptr(unsafe.Pointer(&descriptors)))
 	var err error
 	if settings, err = config.Default(); err != nil {
-		os.Stderr.WriteString("sdprun: " + err.Error() + ", so the program stays on TCP\n")
+		_, _ = os.Stderr.WriteString("sdprun: " + err.Error() + ", so the program stays on TCP\n")
 		return -1
 	}
 	return C.int(serveChildren())
