@@ -173,7 +173,11 @@ type route struct {
 func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.review(); left {
+	// No news from the link changes the route of a one-way stream, and asking is dear.
+	if left || !s.policy.oneWay || s.machine.Out.Phase != move.OnAnchor {
+		s.review()
+	}
+	if left {
 		s.leave()
 	}
 	for impatientAt := (time.Time{}); ; s.review() {
