@@ -6,10 +6,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link"
 )
 
-// Each look wakes a thread, which takes a processor from whoever spins. So a program that
-// keeps reading is looked at half as often each time, down to once in rarestLook.
-const rarestLook = 160 * time.Millisecond
-
 // legReading watches for bytes that lie unread, at no cost to a reader that is
 // parked when its messages come.
 type legReading struct {
@@ -17,7 +13,6 @@ type legReading struct {
 	lay      bool
 
 	lookTimer    *time.Timer
-	busyLooks    uint8 // in a row that found the program reading
 	unreadAtLook bool
 	readAtLook   uint64
 	elsewhere    uint64 // bytes that the program has read from the anchor
@@ -167,14 +162,10 @@ func (c *Conn) lookSoon() {
 		return // a Read that ends comes here again
 	}
 	a.looking, a.unreadAtLook, a.readAtLook = true, c.in.unread(), c.count.BytesReceived+a.elsewhere
-	wait := a.patience
-	if !a.unreadAtLook {
-		wait = max(min(wait<<a.busyLooks, rarestLook), wait)
-	}
 	if a.lookTimer == nil {
-		a.lookTimer = time.AfterFunc(wait, c.look)
+		a.lookTimer = time.AfterFunc(a.patience, c.look)
 	} else {
-		a.lookTimer.Reset(wait)
+		a.lookTimer.Reset(a.patience)
 	}
 }
 
@@ -185,12 +176,7 @@ func (c *Conn) look() {
 	c.receiveAll()
 	c.armAndSend()
 	a.looking = false
-	idle := a.readAtLook == c.count.BytesReceived+a.elsewhere
-	a.busyLooks = min(a.busyLooks+1, 8)
-	if idle {
-		a.busyLooks = 0
-	}
-	switch {
+	switch idle := a.readAtLook == c.count.BytesReceived+a.elsewhere; {
 	case c.reader.waiting:
 	case c.in.unread() && a.unreadAtLook && idle:
 		a.lay, a.deaf = true, false
