@@ -148,7 +148,12 @@ func TestDialsShareOneTrunkWhichIsThenForgotten(t *testing.T) {
 		abortNext(t, l.queue)
 	}
 	require.Eventually(t, func() bool { return trunksTo(addr) == 0 }, time.Minute, time.Millisecond)
-	require.Equal(t, newPortPool(addr.Port()).spare, l.ports.spare)
+	unused := newPortPool(addr.Port()).spare
+	require.Eventually(t, func() bool {
+		l.ports.mu.Lock()
+		defer l.ports.mu.Unlock()
+		return l.ports.spare == unused
+	}, time.Minute, time.Millisecond)
 }
 
 func TestDialOutlastsTheHastyDialThatBeganItsTrunk(t *testing.T) {
