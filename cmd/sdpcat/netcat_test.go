@@ -68,7 +68,7 @@ func TestVerboseSaysWhichPathTheBytesTook(t *testing.T) {
 			keys := long.keyboard()
 			long.start()
 			connOf(t, long, func(c status.Conn) bool {
-				say(t, keys, strings.Repeat("x", 60_000))
+				say(t, keys, strings.Repeat("x", 600_000))
 				return c.Sending.String() == transport
 			})
 			keys.Close()

@@ -14,11 +14,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 )
 
-type fixedCounters Counters
-
-func (c fixedCounters) Counters() Counters { return Counters(c) }
-func (fixedCounters) Unread() int          { return 0 }
-
 func addConn(sent uint64) *ConnRecord {
 	r := &ConnRecord{
 		Transport: config.SHM,

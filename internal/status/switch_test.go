@@ -11,6 +11,11 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 )
 
+type fixedCounters Counters
+
+func (c fixedCounters) Counters() Counters { return Counters(c) }
+func (fixedCounters) Unread() int          { return 0 }
+
 // switched is a stream that is always on its fast path, and only notes its orders.
 type switched struct {
 	Direct
@@ -21,7 +26,7 @@ func (s *switched) Traffic() Traffic  { return Traffic{Sending: s.Transport, Rec
 func (s *switched) SetDown(down bool) { s.down.Store(down) }
 
 func addSwitched(t *testing.T, transport config.Transport, port uint16) *switched {
-	s := &switched{Direct: Direct{Transport: transport}}
+	s := &switched{Direct: Direct{Transport: transport, Conn: fixedCounters{}}}
 	r := &ConnRecord{
 		Source: s, Transport: transport,
 		Local: netip.MustParseAddrPort("[::1]:180"), Remote: netip.AddrPortFrom(netip.IPv6Loopback(), port),
