@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -71,7 +72,7 @@ func (e echo) finish(first string, size int) {
 
 func TestCallsThatKeepTheLink(t *testing.T) {
 	for way := range strings.FieldsSeq(`blocking vectors messages peek sendfile with_select with_poll epoll_level epoll_edge
-		threads idle_child close_all setuid signals raw_close`) {
+		threads idle_child close_all setuid signals raw_close main_thread_exits`) {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
 			e := startEcho(t, way)
@@ -120,6 +121,18 @@ func TestAHandlerMayWrite(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, "x", strings.TrimLeft(got, string(rune(syscall.SIGALRM))))
 			alarms += len(got) - 1
+		})
+	}
+}
+
+// Each case holds on TCP too, and has the engine's log show that it ran on a link.
+func TestResultsAreThoseOfTCP(t *testing.T) {
+	for name := range strings.FieldsSeq(`close_under_read reset_under_write reset_under_read pending_signal many_threads
+		vfork_before_move copied_before_connect`) {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			output(t, exec.Command(python, "testdata/pair.py", name))
+			require.Contains(t, output(t, with(checked(python, "testdata/pair.py", name), "SDPNET_DEBUG=1")), "to=shm")
 		})
 	}
 }

@@ -3,7 +3,6 @@
 // from then until the program next uses the engine.
 #include "shim.h"
 
-#include <dirent.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -21,25 +20,12 @@ static void stand_still(int sig) {
 	syscall(SYS_futex, &halted, FUTEX_WAIT_PRIVATE, 1, &(struct timespec){.tv_sec = HALT_SECONDS});
 }
 
-static bool is_engines_thread(const char *id) {
-	char path[300], name[16] = "";
-	snprintf(path, sizeof path, "/proc/self/task/%s/comm", id);
-	int fd = open(path, O_RDONLY | O_CLOEXEC);
-	bool is = REAL(read)(fd, name, sizeof name - 1) > 0 && strcmp(name, "sdpnet\n") == 0;
-	REAL(close)(fd);
-	return is;
-}
-
 static void halt_engine(void) {
-	DIR *threads = opendir("/proc/self/task");
-	if (!threads) return;
 	struct sigaction action = {.sa_handler = stand_still, .sa_flags = SA_ONSTACK | SA_RESTART};
 	sigaction(HALT, &action, NULL);
 	standing = 0;
 	halted = 1;
-	int told = 0;
-	for (struct dirent *t; (t = readdir(threads));) told += is_engines_thread(t->d_name) && tgkill(getpid(), atoi(t->d_name), HALT) == 0;
-	closedir(threads);
+	int told = signal_engine(HALT);
 	for (int waited = 0; standing < told && waited < PATIENCE_MILLISECONDS; waited++) usleep(1000);
 }
 

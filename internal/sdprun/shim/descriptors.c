@@ -14,6 +14,8 @@ static void end(int fd, enum sdprun_end how) {
 }
 
 void release(int fd) {
+	if (!in_range(fd)) return;
+	descriptors[fd].pinned = true;
 	switch (state_of(fd)) {
 	case COUNTED:
 		descriptors[fd].state = PLAIN;
@@ -46,8 +48,9 @@ void forget(int fd) {
 	if (!in_range(fd)) return;
 	struct descriptor *d = &descriptors[fd];
 	if (d->has_adopted) notice_fork();
-	if ((state_of(fd) != PLAIN || d->has_adopted) && in_vfork()) {
-		children++;
+	bool known = state_of(fd) != PLAIN || d->has_adopted;
+	if (in_vfork()) {
+		children += known;
 		return;
 	}
 	int saved = errno;
@@ -55,7 +58,7 @@ void forget(int fd) {
 	if (d->state == LISTENING && d->sign >= 0 && cookie_of(d->sign) == d->cookie) REAL(close)(d->sign);
 	if (d->has_adopted) forget_set(fd);
 	d->state = PLAIN;
-	d->watched = d->unwatchable = false;
+	d->watched = d->pinned = false;
 	d->closes++;
 	errno = saved;
 }

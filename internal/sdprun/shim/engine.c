@@ -3,7 +3,6 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -84,10 +83,12 @@ static const char *shortage(void) {
 
 static const char *load(void) {
 	if (shortage()) return shortage();
+	if (in_vfork()) return "the process was made by a fork that runs no handlers";
 	if (!watch_for_forks()) return "the kernel lacks MADV_WIPEONFORK";
 	engines_process = getpid();
 	void *library = open_engine();
 	if (!library) return dlerror();
+	end_with_program();
 #define BIND(f) if (!(engine.f = (__typeof__(engine.f))dlsym(library, "sdprun_" #f))) return "the engine is of another version";
 	BIND(start) BIND(adopt) BIND(end) BIND(receive) BIND(send) BIND(unread) BIND(shutdown)
 	BIND(watch) BIND(forget_set) BIND(add_waiter) BIND(look_set) BIND(look_list)
@@ -122,6 +123,7 @@ struct slot {
 };
 
 static struct slot *_Atomic slots;
+static atomic_uint slots_taken;
 static pthread_key_t slot_key;
 static PER_THREAD struct slot *own_slot;
 
@@ -129,6 +131,7 @@ static void free_slot(void *slot) {
 	own_slot = NULL;
 	__atomic_store_n(&((struct slot *)slot)->waiter.asleep, 0, __ATOMIC_SEQ_CST);
 	((struct slot *)slot)->taken = false;
+	slots_taken--;
 }
 
 struct sdprun_waiter *this_waiter(void) {
@@ -142,6 +145,7 @@ struct sdprun_waiter *this_waiter(void) {
 		engine.add_waiter(&s->waiter);
 		for (s->next = slots; !atomic_compare_exchange_weak(&slots, &s->next, s);) {}
 	}
+	slots_taken++;
 	pthread_setspecific(slot_key, own_slot = s);
 	return &s->waiter;
 }
@@ -155,12 +159,15 @@ static bool may_be_in_handler(const sigset_t *mask) {
 	return false;
 }
 
+// Each waiter takes some, so a server with a thread for each connection would run out long before it does on TCP.
 static bool has_spare_descriptors(int fd) {
+	enum { PER_WAITER = 3, WAITERS_SHARE = 8 };
 	struct rlimit limit;
 	int lowest = REAL(fcntl)(fd, F_DUPFD_CLOEXEC, 0);
 	if (lowest < 0) return false;
 	REAL(close)(lowest);
-	return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)lowest + 32 < limit.rlim_cur && lowest + 1024 < SDPRUN_LIMIT;
+	if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || (!own_slot && slots_taken * PER_WAITER >= limit.rlim_cur / WAITERS_SHARE)) return false;
+	return (rlim_t)lowest + 32 < limit.rlim_cur && lowest + 1024 < SDPRUN_LIMIT;
 }
 
 static void start_engine(void) {
@@ -172,11 +179,13 @@ static void start_engine(void) {
 static void adopt(int fd, uint64_t calls) {
 	struct descriptor *d = &descriptors[fd];
 	struct sdprun_connection c = {fd, d->dialed, d->cookie, d->read, d->written, calls < LOAD_CALLS ? calls : LOAD_CALLS};
-	if (unavailable || d->unwatchable || !engine.adopt(&c)) {
-		d->state = PLAIN;
+	enum state counted = COUNTED;
+	bool adopted = !unavailable && !d->pinned && engine.adopt(&c);
+	if (!atomic_compare_exchange_strong(&d->state, &counted, adopted ? ADOPTED : PLAIN) && adopted) {
+		engine.end(fd, SDPRUN_RELEASE); // another thread has released or closed it meanwhile
 		return;
 	}
-	d->state = ADOPTED;
+	if (!adopted) return;
 	if (d->watched && descriptors[d->set].closes == d->set_closes) {
 		descriptors[d->set].has_adopted = true;
 		engine.watch(d->set, fd, &d->event);

@@ -84,11 +84,18 @@ static size_t finish_on_tcp(const struct call *c, size_t done) {
 		size_t end = start + c->vector[i].iov_len;
 		if (done >= end) continue;
 		char *p = (char *)c->vector[i].iov_base + (done - start);
-		ssize_t n = c->direction == IN ? REAL(recvfrom)(c->fd, p, end - done, c->flags, NULL, NULL) : REAL(sendto)(c->fd, p, end - done, c->flags, NULL, 0);
+		ssize_t n = c->direction == IN ? REAL(recvfrom)(c->fd, p, end - done, c->flags, NULL, NULL) : REAL(sendto)(c->fd, p, end - done, c->flags | MSG_NOSIGNAL, NULL, 0);
 		if (n > 0) done += (size_t)n;
 		if (done < end) break;
 	}
 	return done;
+}
+
+// A socket gives its error once. TCP leaves that to the next call if this one has moved bytes.
+static long keep_error(struct descriptor *d, long stop, size_t done) {
+	if (done > 0 && (stop == -ECONNRESET || stop == -ETIMEDOUT)) d->held = stop;
+	long held = done == 0 && (stop == 0 || stop == -EPIPE) ? atomic_exchange(&d->held, 0) : 0;
+	return held ? held : stop;
 }
 
 static ssize_t through_engine(const struct call *c) {
@@ -97,6 +104,7 @@ static ssize_t through_engine(const struct call *c) {
 	struct visit v;
 	if (total == 0 || total > SSIZE_MAX || !enter_for(&v, c->fd, c->direction)) return SDPRUN_NOT_OURS;
 	long stop = transfer(c, total, &done);
+	stop = keep_error(&descriptors[c->fd], stop, done);
 	if (done == 0 && stop == -EPIPE && !(c->flags & MSG_NOSIGNAL)) raise(SIGPIPE);
 	ssize_t result = leave(&v, done > 0 ? (long)done : stop);
 	if (done > 0 && stop == SDPRUN_NOT_OURS && (c->direction == OUT || (c->flags & MSG_WAITALL))) return (ssize_t)finish_on_tcp(c, done);

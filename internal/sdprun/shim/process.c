@@ -1,7 +1,6 @@
 // Children and exec.
 #include "shim.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
 // This is longer than the engine waits for a peer to leave the link.

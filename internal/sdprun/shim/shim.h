@@ -14,6 +14,7 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -45,7 +46,7 @@
 	X(splice) X(recvmmsg) X(sendmmsg) X(preadv2) X(pwritev2) \
 	X(epoll_ctl) X(epoll_pwait) X(poll) X(ppoll) X(select) X(pselect) \
 	X(execve) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen) \
-	X(backtrace) X(fopen) X(sigaction) X(signal) X(__sysv_signal)
+	X(pthread_exit) X(backtrace) X(fopen) X(sigaction) X(signal) X(__sysv_signal)
 
 #define POINTER_TO(name) __typeof__(name) *name;
 extern struct real { INTERPOSED(POINTER_TO) } real;
@@ -67,22 +68,23 @@ struct descriptor {
 	_Atomic enum state state;
 	bool dialed;
 	bool greets;       // it is to be adopted before its first byte
+	bool pinned;       // it was released, perhaps before it had a peer
 	int sign;          // of a listener, or -1
 	uint64_t cookie;   // of the socket, or of a listener's sign
 	unsigned children; // that the process had made before it
 
 	atomic_uint calls, under_way;
 	_Atomic uint64_t read, written;
+	atomic_long held; // the error that ended a call which had a count to return
+	unsigned closes;
 
 	// Its place in an epoll set.
 	bool watched;
-	bool unwatchable; // it has been in two at once, or has asked for one shot
 	int set;
 	unsigned set_closes;
 	struct epoll_event event;
 
 	// As an epoll set.
-	unsigned closes;
 	atomic_bool has_adopted;
 };
 
@@ -162,6 +164,13 @@ bool watch_for_forks(void);
 void claim_inherited(int fd);
 // Reports whether this is a child that shares our memory, but not our descriptors.
 bool in_vfork(void);
+
+// threads.c
+
+// Follows the engine's start, with signals held.
+void end_with_program(void);
+// Returns how many threads of the engine's have taken sig, which may be zero.
+int signal_engine(int sig);
 
 // crash.c
 

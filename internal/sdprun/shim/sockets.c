@@ -46,6 +46,7 @@ static void count_from_now(int fd, bool dialed, bool greets) {
 	d->cookie = cookie_of(fd);
 	d->children = children;
 	d->read = d->written = d->calls = d->under_way = 0;
+	d->held = 0;
 	become(fd, COUNTED);
 }
 
@@ -120,7 +121,7 @@ static bool has_sign(uint32_t inode) {
 }
 
 static void mark_if_ours(int fd, struct end to) {
-	if (!to.family || state_of(fd) != PLAIN || !is_tcp(fd) || !has_sign(listener_at(to))) return;
+	if (!to.family || state_of(fd) != PLAIN || !is_tcp(fd) || descriptors[fd].pinned || !has_sign(listener_at(to))) return;
 	int level = to.family == AF_INET ? IPPROTO_IP : IPPROTO_IPV6, name = to.family == AF_INET ? IP_TTL : IPV6_UNICAST_HOPS;
 	if (option(fd, level, name) == USUAL_HOPS && REAL(setsockopt)(fd, level, name, &(int){MARK_LOCAL}, sizeof(int)) == 0) {
 		count_from_now(fd, true, false);

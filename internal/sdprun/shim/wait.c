@@ -154,11 +154,22 @@ static int fall_asleep(struct wait *w, struct sdprun_waiter *self) {
 	return n;
 }
 
+// A wait that never sleeps would otherwise starve the signals that only its own mask lets in.
+static int deliver_pending(const sigset_t *mask) {
+	sigset_t pending;
+	uint64_t waiting, blocked;
+	sigpending(&pending);
+	memcpy(&waiting, &pending, sizeof waiting);
+	memcpy(&blocked, mask, sizeof blocked);
+	return waiting & ~blocked ? poll_with_handlers(NULL, 0, &(struct timespec){0}, mask) : 0;
+}
+
 // The caller has entered.
 static int await(struct wait *w, int64_t timeout) {
 	struct sdprun_waiter *self = this_waiter();
 	if (!self) return SDPRUN_NOT_OURS;
 	int n = look_at_both(w, self);
+	if (n == 0 && w->mask && (timeout != 0 || !w->events)) n = deliver_pending(w->mask);
 	if (n != 0 || timeout == 0) return n;
 	int64_t start = now();
 	w->deadline = timeout < 0 ? FOREVER : start + timeout;
@@ -195,9 +206,11 @@ long await_socket(int fd, short event, int64_t *deadline) {
 	int64_t left = *deadline == FOREVER ? FOREVER : *deadline - now();
 	if (*deadline != FOREVER && left <= 0) return -EAGAIN;
 	struct pollfd list[3] = {{.fd = fd, .events = event}};
+	unsigned closes = descriptors[fd].closes;
 	int n = await(&(struct wait){.list = list, .count = 1, .restarts = true}, left);
-	if (n == -ERESTART && *deadline != FOREVER) return -EINTR;
-	if (state_of(fd) != ADOPTED) return SDPRUN_NOT_OURS; // a handler has closed it, or forked
+	if (n == -EINTR || (n == -ERESTART && *deadline != FOREVER)) return -EINTR;
+	if (n != -ERESTART && descriptors[fd].closes != closes) return -EBADF; // the number may mean another file by now
+	if (state_of(fd) != ADOPTED) return SDPRUN_NOT_OURS; // it was released, or a handler has closed it or forked
 	return n > 0 ? 0 : n == 0 ? -EAGAIN : n;
 }
 
@@ -208,7 +221,7 @@ EXPORT int epoll_ctl(int set, int op, int fd, struct epoll_event *event) {
 	struct descriptor *d = &descriptors[fd];
 	bool elsewhere = d->watched && d->set != set && descriptors[d->set].closes == d->set_closes;
 	if (elsewhere || !in_range(set) || (op != EPOLL_CTL_DEL && (event->events & EPOLLONESHOT))) {
-		d->unwatchable = true;
+		d->pinned = true;
 		if (state_of(fd) != INHERITED) release(fd);
 		return result;
 	}

@@ -156,6 +156,15 @@ def handler_writes(s):
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+def main_thread_exits(s):
+    """The process ends with its last thread."""
+    def serve():
+        blocking(s)
+        libc.pthread_exit(None)
+    threading.Thread(target=serve).start()
+    libc.pthread_exit(None)
+
+
 def dup(s):
     copy = s.dup()
     s.close()

@@ -1,0 +1,127 @@
+"""pair.py CASE checks a result of TCP's, on connections that have both their ends here."""
+
+import ctypes, os, resource, select, signal, socket, struct, subprocess, sys, threading, time
+
+libc = ctypes.CDLL(None)
+listener = socket.create_server(("127.0.0.1", 0))
+shimmed = "libsdprun" in os.environ.get("LD_PRELOAD", "")
+
+
+def connect(a=None):
+    a = a or socket.socket()
+    a.connect(listener.getsockname())
+    b = listener.accept()[0]
+    for s in a, b:
+        s.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return a, b
+
+
+def on_tcp(*sockets):
+    """Counts the bytes that the kernel has received."""
+    return sum(struct.unpack_from("Q", s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 128)[0] for s in sockets)
+
+
+def trips(a, b, count, wait=lambda: None):
+    for _ in range(count):
+        a.send(b"x")
+        wait()
+        b.send(b.recv(1))
+        assert a.recv(1) == b"x"
+
+
+def move(a, b, wait=lambda: None):
+    while shimmed:
+        before = on_tcp(a, b)
+        trips(a, b, 50, wait)
+        if on_tcp(a, b) == before:
+            break
+    return a, b
+
+
+def reset_soon(s):
+    s.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    threading.Timer(0.5, s.close).start()
+
+
+def is_reset(call):
+    try:
+        call()
+    except ConnectionResetError:
+        return True
+
+
+def close_under_read():
+    """The read takes nothing from the next file that has its number."""
+    a, b = move(*connect())
+    fd, (c, d) = b.fileno(), socket.socketpair()
+    reader = threading.Thread(target=libc.read, args=(fd, ctypes.create_string_buffer(1), 1))
+    reader.start()
+    reads_and_polls = {"x86_64": ("0", "271"), "aarch64": ("63", "73")}[os.uname().machine]
+    while open(f"/proc/self/task/{reader.native_id}/syscall").read().split()[0] not in reads_and_polls:
+        time.sleep(0.01)
+    os.dup2(d.fileno(), fd)
+    c.send(b"x")
+    a.close()
+    reader.join()
+    assert b.recv(1, socket.MSG_DONTWAIT) == b"x"
+
+
+def reset_under_write():
+    a, b = move(*connect())
+    reset_soon(b)
+    assert is_reset(lambda: a.sendall(bytes(64 << 20)))
+
+
+def reset_under_read():
+    a, b = move(*connect())
+    b.send(b"x")
+    reset_soon(b)
+    assert is_reset(lambda: a.recv(2, socket.MSG_WAITALL) + a.recv(1))
+
+
+def pending_signal():
+    """Only ppoll's mask lets it in, and that need not sleep."""
+    a, b = move(*connect())
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    signal.raise_signal(signal.SIGUSR1)
+    entry = ctypes.create_string_buffer(struct.pack("ihh", b.fileno(), select.POLLIN, 0))
+    assert libc.ppoll(entry, 1, bytes(16), bytes(128)) == -1 and not signal.sigpending()
+
+
+def many_threads():
+    """Three quarters of the descriptors are there for connections that have a thread each."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (320, 320))
+    def echo(s):
+        while s.recv(1):
+            s.send(b"x")
+    pairs = [move(*connect())]
+    for _ in range(120):
+        a, b = connect()
+        pairs.append(a)
+        threading.Thread(target=echo, args=(b,), daemon=True).start()
+        for _ in range(40):
+            a.send(b"x")
+            assert a.recv(1) == b"x"
+
+
+def vfork_before_move():
+    """The child closes its copy of the set, and the parent's must still report the link."""
+    p = select.epoll()
+    a, b = connect()
+    p.register(b, select.EPOLLIN)
+    subprocess.run("true", check=True)
+    move(a, b, p.poll)
+
+
+def copied_before_connect():
+    a = socket.socket()
+    copy = a.dup()
+    a, b = connect(a)
+    move(*connect())
+    before = on_tcp(copy)
+    trips(a, b, 2000)
+    assert on_tcp(copy) == before + 2000
+
+
+globals()[sys.argv[1]]()
