@@ -57,7 +57,8 @@ func TestNginx(t *testing.T) {
 	awaitSign(t, port)
 
 	t.Run("reloads under load", func(t *testing.T) {
-		web := &http.Client{Transport: &http.Transport{DialContext: new(sdpnet.Dialer).DialContext, MaxIdleConnsPerHost: 4}}
+		// A spare connection that has sent nothing would keep an old worker for a minute.
+		web := &http.Client{Transport: &http.Transport{DialContext: new(sdpnet.Dialer).DialContext, MaxIdleConnsPerHost: 4, MaxConnsPerHost: 4}}
 		defer web.CloseIdleConnections()
 		var callers sync.WaitGroup
 		var done atomic.Bool
