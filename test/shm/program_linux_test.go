@@ -149,7 +149,7 @@ func sayBudget([]string) error {
 
 func TestBudgetFollowsTheLimitAndCanBeSet(t *testing.T) {
 	for setting, want := range map[string]string{
-		"GOMEMLIMIT=200MiB":      "25",
+		"GOMEMLIMIT=320MiB":      "20",
 		"SDPNET_BUFFER_MIB=1000": "1000",
 		"SDPNET_BUFFER_MIB=0":    "0",
 		"SDPNET_BUFFER_MIB=much": `SDPNET_BUFFER_MIB is "much": use a whole number of MiB`,
