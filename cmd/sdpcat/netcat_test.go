@@ -57,7 +57,8 @@ func TestVerboseSaysWhichPathTheBytesTook(t *testing.T) {
 	for _, transport := range []string{"shm", "rdma"} {
 		t.Run(transport, func(t *testing.T) {
 			only := "SDPNET_TRANSPORTS=tcp," + transport
-			server := sdpcat(t, "-lkvd", anyPort(t, transport)).with(only)
+			server := sdpcat(t, "-lkv", anyPort(t, transport)).with(only)
+			server.keyboard() // a server that half-closes at once may keep an idle client off RDMA
 			server.Stdout = nil
 			address := server.listening()
 			short := sdpcat(t, "-v", address).with(only).reading("hello")
