@@ -44,7 +44,7 @@ func TestOrdersHoldForPresentAndLaterStreams(t *testing.T) {
 	}{
 		"all":             {[]Order{{Down: true}, {Down: true}}, [3]bool{true, true, true}, 1},
 		"a port":          {[]Order{{Down: true, Port: 80}}, [3]bool{true, false, true}, 1},
-		"a transport":     {[]Order{{Down: true, Transport: "rdma"}}, [3]bool{false, false, true}, 1},
+		"a transport":     {[]Order{{Down: true, Transport: config.RDMA.String()}}, [3]bool{false, false, true}, 1},
 		"all but a port":  {[]Order{{Down: true}, {Port: 80}}, [3]bool{false, true, false}, 2},
 		"down and up":     {[]Order{{Down: true, Port: 80}, {Down: true, Transport: "shm"}, {}}, [3]bool{}, 0},
 		"one of two ends": {[]Order{{Down: true, Port: 80}, {Down: true, Port: 81}, {Port: 80}}, [3]bool{false, true, false}, 1},
