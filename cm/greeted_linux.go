@@ -213,8 +213,8 @@ type greetedRaw struct {
 }
 
 // Control settles first, since f may read the socket or copy it. That fails if the listener
-// cannot be reached. f may only want to set an option, so it runs all the same, but a copy
-// that it makes then costs the connection: its reader gets an error, and not a greeting.
+// cannot be reached. f may only want to set an option, so it runs all the same. But a copy
+// that it makes, or a byte that it reads, then costs the connection: that may be a greeting.
 func (r greetedRaw) Control(f func(fd uintptr)) (err error) {
 	g := r.g
 	g.exposed.Store(true)
@@ -222,12 +222,21 @@ func (r greetedRaw) Control(f func(fd uintptr)) (err error) {
 	closed := r.RawConn.Control(func(fd uintptr) {
 		g.take(fd)
 		f(fd)
-		if !g.take(fd) && host.HasCopy(int(fd)) && !g.take(fd) {
+		if g.wasPassedBy() || !g.take(fd) && host.HasCopy(int(fd)) && !g.take(fd) {
 			host.Dissolve(fd)
 			err = errUnsettled
 		}
 	})
 	return cmp.Or(closed, err)
+}
+
+// wasPassedBy reports whether the socket has been read while a greeting was pending.
+func (g *greeted) wasPassedBy() bool {
+	if !g.pending.Load() {
+		return false
+	}
+	at, err := host.TCPOffsets(g.socket, true)
+	return err == nil && at.Read > 0 && g.pending.Load() // a Read clears that first
 }
 
 func (r greetedRaw) Write(f func(fd uintptr) bool) error {

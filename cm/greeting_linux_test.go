@@ -49,6 +49,21 @@ func TestGreetingThatTheDialerDidNotAskForDrawsNoReset(t *testing.T) {
 	}
 }
 
+func TestReadInsideControlThatCannotBeSettledIsAnError(t *testing.T) {
+	dialer, acceptor := greetingPair(t)
+	dialer.hasten = func() error { return errNotOurs }
+	raw, err := dialer.SyscallConn()
+	require.NoError(t, err)
+	require.NoError(t, raw.Control(func(uintptr) {}))
+	require.ErrorIs(t, raw.Control(func(fd uintptr) {
+		acceptor.greetNow()
+		testenv.Eventually(t, func() error {
+			_, err := unix.Read(int(fd), make([]byte, 1))
+			return err
+		})
+	}), errUnsettled)
+}
+
 func TestQuietAcceptorThatHalfClosesSendsOnlyItsFIN(t *testing.T) {
 	dialer, acceptor := greetingPair(t)
 	require.NoError(t, acceptor.CloseWrite())
