@@ -156,6 +156,22 @@ func TestPeekSeesAcrossRuns(t *testing.T) {
 	}, "local", "remote")
 }
 
+func TestPeekSeesTheAnchorWhileAnInvitationIsRecalled(t *testing.T) {
+	r, b := newRig(t, "local", nil), noise(1, 100)
+	putOnLink(t, r, b)
+	s, got := r.ends[1], make([]byte, 2*len(b))
+	cause(s, move.Recall)
+	eventually(t, "the bytes have gone back", func() bool { return state(s).In.Plain() })
+	r.ends[0].mu.Lock() // so that no answer comes
+	defer r.ends[0].mu.Unlock()
+	s.mu.Lock()
+	s.invite()
+	s.feed(move.Recall, 0)
+	s.mu.Unlock()
+	require.True(t, state(s).In.Recalling())
+	require.Equal(t, b, got[:s.peekAcrossRuns(got)])
+}
+
 // expiring is an anchor whose write deadline passes as each Write returns.
 type expiring struct {
 	Anchor

@@ -172,7 +172,7 @@ func (s *Stream) peekAcrossRuns(p []byte) int {
 	if in.Phase == move.InRun || in.Phase == move.RunOver {
 		n += s.leg.Peek(p[n:])
 	}
-	if in.Phase == move.InRun || in.Unsure || in.Recalling() {
+	if in.Phase == move.InRun || in.Unsure {
 		return n
 	}
 	return n + copy(p[n:], anchor[min(in.Before+in.Repeats, len(anchor)):])
