@@ -15,6 +15,9 @@
 //	writer: Back     "The run's last N bytes come again there."
 //	writer: Yield    "My kernel has them, so you may drop yours."
 //
+// A raw reader's program may read its descriptor at any time, and says so in Ready. Down
+// then counts as a Recall, so the anchor never has anything behind bytes that are unread.
+//
 // A [Sender] goes through these phases:
 //
 //	OnAnchor -> OnLink -> Stopping -> Falling -> Left -> Passing -> OnAnchor
@@ -44,15 +47,17 @@
 // at any time, late notes and bytes on either path, a severed link with or without its last
 // acknowledgement, and an exit at any point. It checks that bytes come once and in order,
 // that none is ours, that EOF is clean only if nothing was lost, that a reset comes only
-// where TCP's could, that a program's own epoll wakes, and that nothing is stuck or kept.
+// where TCP's could, that a program's own epoll wakes, that a raw reader's anchor skips
+// no byte while its writer lives, and that nothing is stuck or kept.
 //
-// It covers 15.9 million states, within these bounds. An ending is a Close or an exit, a use
+// It covers 17.4 million states, within these bounds. An ending is a Close or an exit, a use
 // is one of the descriptor or a Write that times out, and a fault ends the link.
 //
 //	link    bytes  runs  recalls  uses    endings  faults  links  million states
 //	local   3      3     1                1               1      1.0
 //	local   2      1     1        1       2               1      1.0
 //	local   1 + 1  2                      1               1      0.8
+//	raw     2      2     1        1       1               1      1.5
 //	remote  3      3                      1       1       1      2.2
 //	remote  2      1     1                2       1       1      3.0
 //	remote  1      1     1        1       2       1       1      4.7

@@ -16,6 +16,10 @@ type Receiver struct {
 
 	// Lying says that a remote peer's bytes are unread, and not in our kernel.
 	Lying bool
+
+	// Raw says that the program may read its descriptor at any time. Nothing may then pass
+	// unread bytes on the link, so the end of each run counts as a recall. It is for one host.
+	Raw bool
 }
 
 // ReceivePhase is what we know of the peer's run. There is at most one that has
@@ -107,7 +111,7 @@ func (s *step) receivingEvent(e Event) {
 	}
 	switch e.Kind {
 	case Invited:
-		*r = Receiver{Phase: Inviting}
+		*r = Receiver{Phase: Inviting, Raw: e.N != 0}
 	case Recall:
 		s.recall()
 	case Lay:
@@ -148,7 +152,7 @@ func (s *step) receivingEvent(e Event) {
 		s.takeNote(e)
 	}
 	if r.Plain() {
-		r.Before, r.Inherited = 0, false
+		r.Before, r.Inherited, r.Raw = 0, false, false
 	}
 }
 
@@ -173,6 +177,9 @@ func (s *step) takeNote(e Event) {
 	case e.Kind == GotDown && r.Phase == InRun:
 		// All of the run's bytes were confirmed, so only those that go back can come again.
 		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()
+		if r.Raw && r.Recall == NotAsked {
+			r.Recall = Asked
+		}
 	case e.Kind == GotBack && r.Recalling() && r.Phase != InRun && r.Phase != Inviting && e.N > 0:
 		r.Repeats = e.N
 	case e.Kind == GotYield && r.Recalling() && r.Phase != InRun:

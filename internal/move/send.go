@@ -9,6 +9,9 @@ type Sender struct {
 
 	// Bypassed says that the program has written past us. No later run begins.
 	Bypassed bool
+
+	// Raw is the reader's, as its last Ready has said.
+	Raw bool
 }
 
 // SendPhase is where the direction is. The package's comment draws the phases.
@@ -110,9 +113,12 @@ func (s *step) sendingEvent(e Event) {
 		if o.Permit != Uninvited || o.Phase == OnLink || o.Phase == Stopping {
 			s.breach()
 		}
-		o.Permit = Welcome
+		o.Permit, o.Raw = Welcome, e.N != 0 && !s.Remote
 	case GotRecall:
-		o.Permit = Recalled
+		// One that has crossed a raw run's Down is answered by the Yield that follows that.
+		if !o.Raw || o.Permit == Welcome || o.Phase == OnLink {
+			o.Permit = Recalled
+		}
 	}
 }
 
@@ -135,6 +141,9 @@ func (s *step) stopped(uncertain int) {
 	case uncertain == 0:
 		o.Phase = Falling
 		s.tell(SendDown)
+		if o.Raw {
+			o.Permit = Recalled
+		}
 	case o.Bypassed:
 		s.breakOff()
 	case s.Link == Parted:
@@ -240,7 +249,9 @@ func (s *step) sendingLostLink() {
 }
 
 // servesRecalls is false once a FIN is about to wake the peer anyway.
-func (s *step) servesRecalls() bool { return s.Life == Open || s.Life == Leaving && s.Heir }
+func (s *step) servesRecalls() bool {
+	return s.Life == Open || s.Life == Leaving && (s.Heir || s.Out.Raw)
+}
 
 // decideAfterRun takes the run's unread bytes back, if they are wanted and can go.
 func (s *step) decideAfterRun() {

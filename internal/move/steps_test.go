@@ -239,6 +239,7 @@ func (x side) writeInControl() bool {
 		return false // Control waits for that
 	}
 	x.writeRaw()
+	x.mayOvertake = x.s.raw == 1
 	return x.fed(Bypassed)
 }
 
@@ -320,8 +321,9 @@ func (x side) invite() bool {
 		return false
 	}
 	x.had = x.received
-	x.send(token{noteReady, 0})
-	return x.fed(Invited)
+	x.send(token{noteReady, x.s.raw})
+	x.feed(Invited, int(x.s.raw))
+	return true
 }
 
 // readByte is a Read that gives a byte, the end or an error without waiting.

@@ -106,7 +106,6 @@ func (s *Stream) shutReading() {
 // if need be.
 func (s *Stream) CloseWrite() error {
 	s.mu.Lock()
-	s.awaitRawReader()
 	switch m := s.machine; {
 	case m.Life != move.Open:
 		s.mu.Unlock()
@@ -142,7 +141,6 @@ func (s *Stream) loseAllPatience() {
 // Close is net.Conn's.
 func (s *Stream) Close() error {
 	s.mu.Lock()
-	s.awaitRawReader()
 	if s.machine.Life != move.Open {
 		s.mu.Unlock()
 		return net.ErrClosed

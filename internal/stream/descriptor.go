@@ -14,9 +14,6 @@ import (
 // detachWait is how long Detach waits for the peer to leave the link.
 const detachWait = 5 * time.Second
 
-// rawWait is how long a writer waits in awaitRawReader.
-const rawWait = 250 * time.Millisecond
-
 // exposure is what the program may have done with the descriptor, under mu.
 type exposure struct {
 	exposed bool // it may have had it
@@ -29,7 +26,7 @@ type exposure struct {
 	peerWatches bool // the peer's program may have had its own
 
 	// A raw program may read or write its descriptor at any time, as under sdprun.
-	raw, peerIsRaw bool
+	raw bool
 }
 
 // Expose says that the program may have the descriptor, though it has not asked us for it.
@@ -314,29 +311,4 @@ func (s *Stream) awaitPeersRecall() {
 		return caughtUp || !s.exposure.peerWatches
 	})
 	s.feed(move.Impatient, 0)
-}
-
-// awaitRawReader comes before the anchor gets bytes or a FIN behind a run. A raw program
-// could read those first, so it must have read the run or asked for it back. One that has
-// done neither in time is taken to be stopped. It reports whether the state may have changed.
-func (s *Stream) awaitRawReader() bool {
-	m := &s.machine
-	if !s.exposure.peerIsRaw || m.Out.Phase == move.OnAnchor {
-		return false
-	}
-	s.leave()
-	safe := func() bool {
-		if m.Link != move.Live || m.Out.Phase == move.OnAnchor || m.Out.Phase == move.Passing {
-			return true
-		}
-		_, caughtUp := s.leg.Progress()
-		return caughtUp && m.Out.Phase == move.Left
-	}
-	if safe() {
-		return false
-	}
-	if s.awaitReader(rawWait, safe); !safe() {
-		s.exposure.peerIsRaw = false // until its next invitation
-	}
-	return true
 }

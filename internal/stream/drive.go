@@ -74,7 +74,9 @@ func (s *Stream) publishReceiving(before move.Receiver) {
 }
 
 func (s *Stream) publishSending() {
-	if s.machine.Out.Phase == move.OnLink && s.exposure.controls == 0 {
+	m := s.machine
+	s.toAnchor.Store(m.Link == move.Live && m.Out.Phase == move.OnAnchor && m.MayWrite())
+	if m.Out.Phase == move.OnLink && s.exposure.controls == 0 {
 		s.writeTo.Store(s.leg)
 	} else {
 		s.writeTo.Store(nil)
@@ -206,9 +208,9 @@ func (s *Stream) hearLink() {
 func (s *Stream) takeNote(n link.Note) {
 	switch n.Kind {
 	case link.NoteReady:
-		s.exposure.peerWatches, s.exposure.peerIsRaw = n.Offset != 0, n.Offset == 2
+		s.exposure.peerWatches = n.Offset != 0
 		s.recordInvitation()
-		s.feed(move.GotReady, 0)
+		s.feed(move.GotReady, int(n.Offset&readyRaw/readyRaw))
 	case link.NoteRecall:
 		s.policy.beating = false
 		s.recordRecall(reason(n.Offset))

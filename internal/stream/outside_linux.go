@@ -113,6 +113,7 @@ func (s *Outside) Receive(p []byte, peek bool) (n int, err error) {
 	defer s.unlockReading()
 	if leg := s.readFrom.Load(); leg != nil {
 		if n, open := leg.ReadSome(p, peek); n > 0 {
+			s.dropRepeats(leg)
 			return n, nil
 		} else if open {
 			return 0, syscall.EAGAIN
@@ -128,6 +129,19 @@ func (s *Outside) Receive(p []byte, peek bool) (n int, err error) {
 		return 0, s.endError()
 	}
 	return n, err
+}
+
+// dropRepeats follows a read of the link. If its run has ended, the writer may have taken those
+// bytes back, and a raw read must not find them on the anchor.
+func (s *Outside) dropRepeats(leg *sdp.Leg) {
+	if _, open, _ := leg.Look(nil); open {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.tidy(false); s.machine.In.Recall == move.Asked; s.tidy(false) {
+		s.await(time.Time{})
+	}
 }
 
 func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
@@ -147,6 +161,7 @@ func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 		} else if n == 0 {
 			return 0, errAgain
 		}
+		s.dropRepeats(from.leg)
 		return n, s.tookFromLink(nil)
 	case peek && from.count > 0:
 		return s.socket.recv(p[:min(len(p), from.count)], unix.MSG_PEEK)
@@ -248,7 +263,6 @@ func (s *Outside) route(left bool) (*sdp.Leg, error) {
 			return nil, s.reportOr(syscall.EPIPE)
 		case m.Out.Phase == move.OnLink, m.MayRise() && time.Now().After(s.riseAt) && s.rise():
 			return s.leg, nil
-		case m.Out.Phase == move.Left && s.awaitRawReader():
 		case m.Out.Phase == move.OnAnchor, m.Out.Phase == move.Left:
 			s.feed(move.Pass, 0)
 			return nil, nil

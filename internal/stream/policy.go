@@ -117,6 +117,12 @@ func (s *Stream) answerWait() time.Duration {
 	return answerWait * s.leg.Pace()
 }
 
+// The Offset of a Ready says what the reader's program may do with its descriptor.
+const (
+	readyExposed = 1
+	readyRaw     = 2
+)
+
 // invite lets the peer begin a run, if that is due. Only a Read does so, since a program
 // that reads its descriptor instead must find everything there. The caller holds rmu too.
 func (s *Stream) invite() bool {
@@ -125,16 +131,16 @@ func (s *Stream) invite() bool {
 	}
 	ready := link.Note{Kind: link.NoteReady}
 	if s.exposure.raw {
-		ready.Offset = 2
+		ready.Offset = readyRaw
 	} else if s.exposure.exposed {
-		ready.Offset = 1
+		ready.Offset = readyExposed
 	}
 	if s.countForeignReads(); !s.machine.MayInvite() || s.exposure.pinned || !s.leg.SendNote(ready) {
 		return false
 	}
 	s.in.had = s.leg.Counters().BytesReceived
 	s.policy.readAtInvite = s.in.had
-	s.feed(move.Invited, 0)
+	s.feed(move.Invited, int(ready.Offset/readyRaw))
 	return true
 }
 
@@ -287,6 +293,9 @@ func (s *Stream) isOneWay(n int) bool {
 	p.oneWay = p.score == oneWayScore || p.oneWay && p.score > 0
 	return p.oneWay
 }
+
+// staysOneWay lets a Write go round the machine and the clock. The caller holds only wmu.
+func (s *Stream) staysOneWay() bool { return s.policy.oneWay && s.toAnchor.Load() }
 
 // SetDown makes a Stream a status.Anchored. It takes mu itself.
 func (s *Stream) SetDown(down bool) {

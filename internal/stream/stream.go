@@ -23,6 +23,7 @@ type Stream struct {
 	// These say how a call may go round the machine. They are set under mu.
 	readFrom, writeTo atomic.Pointer[sdp.Leg] // the direction is settled on this link
 	linkless          atomic.Bool             // the anchor is all that there is
+	toAnchor          atomic.Bool             // there is a link, but only a Write can begin to use it
 	untidy            atomic.Bool             // whoever lets go of rmu must review
 
 	remote bool // its links lead to another host

@@ -71,7 +71,7 @@ func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
 	}
 	left := n > 0
 	for ; ; to.leg = nil {
-		if to.leg == nil && (left || !s.linkless.Load()) {
+		if to.leg == nil && (left || !s.linkless.Load() && !s.staysOneWay()) {
 			var err error
 			if to, err = s.chooseRoute(n > 0 && n == total, left, total == 0); err != nil || to.done {
 				return max(n-to.uncounted, 0), err
@@ -133,6 +133,9 @@ func Consume(bufs *[][]byte, n int) {
 // gaveToAnchor follows a write that ended with err, and returns the stream's error.
 func (s *Stream) gaveToAnchor(n int, err error) error {
 	s.out.written.Add(uint64(n))
+	if err == nil && s.staysOneWay() {
+		return nil
+	}
 	wanted := s.linkless.Load()
 	if !wanted || err != nil {
 		s.mu.Lock()
@@ -173,10 +176,7 @@ type route struct {
 func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// No news from the link changes the route of a one-way stream, and asking is dear.
-	if left || !s.policy.oneWay || s.machine.Out.Phase != move.OnAnchor {
-		s.review()
-	}
+	s.review()
 	if left {
 		s.leave()
 	}
@@ -205,7 +205,6 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 		case phase == move.OnAnchor && !empty && s.rise():
 			return route{leg: s.leg}, nil
 		case phase == move.OnAnchor && !empty && s.awaitInvitation():
-		case phase == move.Left && s.awaitRawReader():
 		case phase == move.OnAnchor, phase == move.Left:
 			s.out.uncertain = 0
 			s.feed(move.Pass, 0)
