@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -93,7 +94,7 @@ func TestCallsThatKeepTheLink(t *testing.T) {
 // Bytes lie in the link as the server changes its way. The larger size overflows it too.
 func TestAllElseEndsOnTCP(t *testing.T) {
 	for way := range strings.FieldsSeq(`dup exec_cat exec_inherits vfork_cat spawn_cat passed child_serves child_serves_alone
-		bare_child_serves child_outlives stdio raw_calls mixed_writes io_uring splice one_shot nested_epoll`) {
+		bare_child_serves child_outlives stdio raw_calls unseen_calls mixed_writes io_uring splice one_shot nested_epoll`) {
 		for _, size := range []int{1000, 1 << 20} {
 			t.Run(fmt.Sprint(way, "/", size), func(t *testing.T) {
 				t.Parallel()
@@ -105,6 +106,31 @@ func TestAllElseEndsOnTCP(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+// The server cannot ask for its bytes back while it is stopped, and the FIN must not pass them.
+func TestARawReadAfterAStopMissesNothing(t *testing.T) {
+	for _, way := range []string{"stopped_then_raw", "stopped_then_unseen"} {
+		t.Run(way, func(t *testing.T) {
+			t.Parallel()
+			e := startEcho(t, way)
+			e.moveUp(t, e.ping)
+			_, err := io.WriteString(e, "switch!!")
+			require.NoError(t, err)
+			eventually(t, "the server has stopped", func() bool {
+				stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", e.server.Process.Pid))
+				return bytes.Contains(stat, []byte(") T "))
+			})
+			sent := rand.Text()
+			_, err = io.WriteString(e, sent)
+			require.NoError(t, err)
+			require.NoError(t, e.CloseWrite())
+			require.NoError(t, e.server.Process.Signal(syscall.SIGCONT))
+			got, err := io.ReadAll(e)
+			require.NoError(t, err)
+			require.Equal(t, sent, string(got))
+		})
 	}
 }
 
@@ -153,6 +179,19 @@ func TestWhatStaysOnTCP(t *testing.T) {
 			require.Contains(t, e.server.String(), c.cause)
 		})
 	}
+}
+
+func TestASlowProgramLoadsNoEngine(t *testing.T) {
+	t.Parallel()
+	e := startEcho(t, "blocking")
+	for range 700 {
+		e.ping()
+		time.Sleep(5 * time.Millisecond)
+	}
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", e.server.Process.Pid))
+	require.NoError(t, err)
+	require.NotContains(t, string(maps), "libsdprun-engine")
+	e.moveUp(t, e.ping)
 }
 
 func TestAServerInAnotherContainer(t *testing.T) {

@@ -8,8 +8,14 @@
 #include <sys/stat.h>
 
 // A connection is adopted after ADOPT_CALLS, where 32 KiB count as one. Loading the engine
-// takes some milliseconds, so such connections must first have made LOAD_CALLS more together.
+// takes some milliseconds, and a thread that sleeps before each message does better on TCP. So
+// such connections must first have made LOAD_CALLS more together, within LOAD_TIME.
 enum { ADOPT_CALLS = 32, LOAD_CALLS = 1024, CALL_BYTES = 32 << 10 };
+#ifdef SDPNET_MOVES
+enum { LOAD_TIME = LOAD_CALLS * 2000000 }; // tests share their processors
+#else
+enum { LOAD_TIME = LOAD_CALLS * BUSY };
+#endif
 
 struct real real;
 struct engine engine;
@@ -19,6 +25,7 @@ bool forked_from_engine, has_directory, eager;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool unavailable;
 static atomic_uint calls_before_load;
+static _Atomic int64_t counting_since;
 static pid_t engines_process;
 
 static char *settings[64], name[NAME_MAX + 1], path[PATH_MAX];
@@ -62,8 +69,8 @@ void keep_engine_in_reach(void) {
 
 static void *open_engine(void) {
 	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-	struct stat now;
-	if (!library && fstat(kept_file, &now) == 0 && now.st_ino == kept_identity.st_ino && now.st_dev == kept_identity.st_dev) {
+	struct stat st;
+	if (!library && fstat(kept_file, &st) == 0 && st.st_ino == kept_identity.st_ino && st.st_dev == kept_identity.st_dev) {
 		char kept[32];
 		snprintf(kept, sizeof kept, "/proc/self/fd/%d", kept_file);
 		library = dlopen(kept, RTLD_NOW | RTLD_LOCAL);
@@ -192,12 +199,21 @@ static void adopt(int fd, uint64_t calls) {
 	}
 }
 
+static bool pays_for_engine(void) {
+	unsigned calls = ++calls_before_load;
+	if (calls == 1) counting_since = now();
+	if (calls < LOAD_CALLS) return false;
+	if (now() - counting_since < LOAD_TIME) return true;
+	calls_before_load = 0;
+	return false;
+}
+
 void adopt_if_due(int fd) {
 	struct descriptor *d = &descriptors[fd];
 	uint64_t calls = d->calls + (d->read + d->written) / CALL_BYTES;
 	bool at_once = d->greets || eager;
 	if (d->under_way > 0 || is_inside() || (calls < ADOPT_CALLS && !at_once)) return;
-	if (!engines_descriptors && !at_once && calls < LOAD_CALLS && ++calls_before_load < LOAD_CALLS) return;
+	if (!engines_descriptors && !at_once && !pays_for_engine()) return;
 	struct visit v;
 	enter(&v);
 	const sigset_t *mask = hold_signals();

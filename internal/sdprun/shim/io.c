@@ -5,6 +5,7 @@
 #include <linux/sockios.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 enum direction { IN, OUT };
 
@@ -309,6 +310,19 @@ EXPORT ssize_t preadv2(int fd, const struct iovec *vector, int count, off_t offs
 EXPORT ssize_t pwritev2(int fd, const struct iovec *vector, int count, off_t offset, int flags) {
 	release(fd);
 	return REAL(pwritev2)(fd, vector, count, offset, flags);
+}
+
+// The kernel's counts show a raw write. A raw read must find the link's bytes on the socket.
+__attribute__((no_sanitize_address)) EXPORT long syscall(long number, ...) {
+	long a[6];
+	va_list arguments;
+	va_start(arguments, number);
+	for (int i = 0; i < 6; i++) a[i] = va_arg(arguments, long);
+	va_end(arguments);
+	bool reads = number == SYS_read || number == SYS_readv || number == SYS_preadv2 || number == SYS_splice ||
+		number == SYS_recvfrom || number == SYS_recvmsg || number == SYS_recvmmsg;
+	if (reads && state_of((int)a[0]) >= ADOPTED && !is_inside()) release((int)a[0]);
+	return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
 EXPORT __typeof__(preadv2) preadv64v2 __attribute__((alias("preadv2")));

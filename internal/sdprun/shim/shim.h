@@ -43,7 +43,7 @@
 	X(socket) X(listen) X(connect) X(accept4) X(shutdown) X(setsockopt) X(ioctl) X(fcntl) \
 	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fdopen) \
 	X(read) X(readv) X(recvfrom) X(recvmsg) X(write) X(writev) X(sendto) X(sendmsg) X(sendfile) \
-	X(splice) X(recvmmsg) X(sendmmsg) X(preadv2) X(pwritev2) \
+	X(splice) X(recvmmsg) X(sendmmsg) X(preadv2) X(pwritev2) X(syscall) \
 	X(epoll_ctl) X(epoll_pwait) X(poll) X(ppoll) X(select) X(pselect) \
 	X(execve) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen) \
 	X(pthread_exit) X(backtrace) X(fopen) X(sigaction) X(signal) X(__sysv_signal)
@@ -194,6 +194,10 @@ void release(int fd);
 void forget(int fd);
 
 // wait.c
+
+// Times are in nanoseconds. A busy thread makes a call in each BUSY.
+enum { BUSY = 150000 };
+int64_t now(void);
 
 extern PER_THREAD unsigned calls_since_wait; // that have moved bytes
 

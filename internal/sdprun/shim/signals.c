@@ -112,9 +112,9 @@ EXPORT int sigaction(int sig, const struct sigaction *action, struct sigaction *
 
 // The C library chooses the flags, and we then wrap what it has installed.
 static sighandler_t install(__typeof__(signal) *with, int sig, sighandler_t function) {
-	struct sigaction old, now;
+	struct sigaction old, set;
 	if (sigaction(sig, NULL, &old) != 0 || with(sig, function) == SIG_ERR) return SIG_ERR;
-	if (function != SIG_DFL && function != SIG_IGN && REAL(sigaction)(sig, NULL, &now) == 0) sigaction(sig, &now, NULL);
+	if (function != SIG_DFL && function != SIG_IGN && REAL(sigaction)(sig, NULL, &set) == 0) sigaction(sig, &set, NULL);
 	return old.sa_handler;
 }
 

@@ -5,16 +5,14 @@
 #include <sys/signalfd.h>
 #include <time.h>
 
-// Times are in nanoseconds.
 enum {
 	SECOND = 1000000000,
 	FOREVER = -1,
 
 	// A thread stays awake only while that pays, as the library's pollers do. Catching an
-	// event is worth WORTH to a thread that makes a call in each BUSY, and nothing to another.
+	// event is worth WORTH to a busy thread, and nothing to another.
 	STAKE = 200000,
 	WORTH = 100000,
-	BUSY = 150000,
 	MAX_BALANCE = 10000000,
 	MAX_FAILURES = 5, // each quadruples the waits that sleep at once
 
@@ -28,7 +26,7 @@ enum {
 PER_THREAD unsigned calls_since_wait;
 static PER_THREAD struct { int64_t balance, last_wait; unsigned pause, failures; } account;
 
-static int64_t now(void) {
+int64_t now(void) {
 	struct timespec t;
 	clock_gettime(CLOCK_MONOTONIC, &t);
 	return t.tv_sec * (int64_t)SECOND + t.tv_nsec;

@@ -3,6 +3,7 @@
 import ctypes, mmap, os, platform, select, signal, socket, struct, subprocess, sys, tempfile, threading, time
 
 libc = ctypes.CDLL(None, use_errno=True)
+unshimmed = ctypes.CDLL("libc.so.6")  # a look-up in this passes the preload by
 SYS_READ, SYS_WRITE, SYS_CLOSE = {"x86_64": (0, 1, 3), "aarch64": (63, 64, 57)}[platform.machine()]
 SIZE = 50000
 
@@ -233,9 +234,24 @@ def raw_write(s):
     return lambda d: libc.syscall(SYS_WRITE, s.fileno(), d, ctypes.c_long(len(d)))
 
 
-def raw_calls(s):
+def raw_calls(s, library=libc):
     buffer = ctypes.create_string_buffer(SIZE)
-    pump(lambda: (n := libc.syscall(SYS_READ, s.fileno(), buffer, ctypes.c_long(SIZE))) and buffer.raw[:n], raw_write(s))
+    pump(lambda: (n := library.syscall(SYS_READ, s.fileno(), buffer, ctypes.c_long(SIZE))) and buffer.raw[:n], raw_write(s))
+
+
+def unseen_calls(s):
+    raw_calls(s, unshimmed)
+
+
+def stopped_then_unseen(s):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    s.sendall(s.recv(10))
+    unseen_calls(s)
+
+
+def stopped_then_raw(s):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    unseen_calls(s)
 
 
 def mixed_writes(s):
