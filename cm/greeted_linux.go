@@ -232,11 +232,13 @@ func (r greetedRaw) Control(f func(fd uintptr)) (err error) {
 
 // wasPassedBy reports whether the socket has been read while a greeting was pending.
 func (g *greeted) wasPassedBy() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	if !g.pending.Load() {
 		return false
 	}
 	at, err := host.TCPOffsets(g.socket, true)
-	return err == nil && at.Read > 0 && g.pending.Load() // a Read clears that first
+	return err == nil && at.Read > 0
 }
 
 func (r greetedRaw) Write(f func(fd uintptr) bool) error {
