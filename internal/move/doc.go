@@ -48,16 +48,16 @@
 // acknowledgement, and an exit at any point. It checks that bytes come once and in order,
 // that none is ours, that EOF is clean only if nothing was lost, that a reset comes only
 // where TCP's could, that a program's own epoll wakes, that a raw reader's anchor skips
-// no byte while its writer lives, and that nothing is stuck or kept.
+// no byte unless its writer dies or has no room, and that nothing is stuck or kept.
 //
-// It covers 17.4 million states, within these bounds. An ending is a Close or an exit, a use
+// It covers 17.6 million states, within these bounds. An ending is a Close or an exit, a use
 // is one of the descriptor or a Write that times out, and a fault ends the link.
 //
 //	link    bytes  runs  recalls  uses    endings  faults  links  million states
 //	local   3      3     1                1               1      1.0
 //	local   2      1     1        1       2               1      1.0
 //	local   1 + 1  2                      1               1      0.8
-//	raw     2      2     1        1       1               1      1.5
+//	raw     2      2     1        1       1               1      1.7
 //	remote  3      3                      1       1       1      2.2
 //	remote  2      1     1                2       1       1      3.0
 //	remote  1      1     1        1       2       1       1      4.7

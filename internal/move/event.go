@@ -16,7 +16,7 @@ const (
 	Stopped                // no Write uses the link, and its last N bytes may be lost; they are owed
 	Confirmed              // the peer's end of the link has every note that was sent
 	Fetched                // the run's last N bytes, which were unread, are here again; they are owed
-	Impatient              // a call has waited too long for them, or for the peer to want them
+	Impatient              // a call has waited too long for them, for the peer to want them, or for room
 	Flushed                // the kernel has all that was owed
 	Abandoned              // a Write has counted bytes that are still owed, and returned
 	Pass                   // a Write begins on the anchor

@@ -149,7 +149,7 @@ func (m Machine) AnchorIsStream() bool {
 }
 
 func (s *step) advanceClose() {
-	if s.Life != Leaving || s.Out.Phase == Stopping || s.Out.Raw && s.Out.Phase != OnAnchor {
+	if s.Life != Leaving || s.Out.Phase == Stopping || s.Out.Raw && s.Link == Live && s.Out.Phase != OnAnchor {
 		return
 	}
 	// No FIN follows if there is an heir, so either end may need its unread bytes back.

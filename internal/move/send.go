@@ -92,6 +92,9 @@ func (s *step) sendingEvent(e Event) {
 	case Impatient:
 		s.change(Left, OnAnchor)
 		s.change(Fetching, OnAnchor)
+		if s.Life == Leaving && o.Phase == Repeating {
+			o.Raw = false // the link still has what the kernel will not take
+		}
 	case Flushed:
 		o.Phase, o.Debt = OnAnchor, NoDebt
 	case Abandoned:

@@ -199,6 +199,8 @@ func (x side) writerTimer() bool {
 		x.mayStayDark = x.mayStayDark || x.m.Out.End != Due // unless the Write has more bytes
 	case (phase == Left || phase == Fetching) && leaves:
 		x.mayStayDark = x.mayStayDark || !x.peer.unread.empty()
+	case phase == Repeating && x.m.Life == Leaving && x.m.Out.Raw:
+		x.mayOvertake = true
 	default:
 		return false
 	}

@@ -184,6 +184,9 @@ func (s *Stream) windUp() error {
 	m := &s.machine
 	s.reading.suspend(s.anchor.SetReadDeadline)
 	s.writing.suspend(s.anchor.SetWriteDeadline)
+	if m.Out.Raw {
+		s.handBackToRawReader()
+	}
 	if m.Heir {
 		s.awaitPeersRecall()
 	}
@@ -200,6 +203,19 @@ func (s *Stream) windUp() error {
 	}
 	s.awaitRepeats(partWait)
 	return nil
+}
+
+// handBackToRawReader gives the kernel as many of the link's unread bytes as it can be made to take.
+func (s *Stream) handBackToRawReader() {
+	m := &s.machine
+	s.awaitUntil(partWait, func() bool {
+		return m.Life != move.Leaving || m.Out.Phase == move.OnAnchor || m.Out.Phase == move.Repeating
+	})
+	if m.Out.Phase == move.Repeating {
+		s.socket.growSendBuffer(len(s.out.owed))
+		s.review()
+		s.feed(move.Impatient, 0)
+	}
 }
 
 // awaitRepeats ends a Close that lingers, unless that takes longer than limit. Repeats

@@ -139,16 +139,28 @@ func (s *Outside) dropRepeats(leg *sdp.Leg) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.tidy(false); s.machine.In.Recall == move.Asked; s.tidy(false) {
+	for s.tidy(false); s.awaitsYield(); s.tidy(false) {
 		s.await(time.Time{})
 	}
+}
+
+// awaitsYield gives that wait up once repeats have begun to come, since their writer may have
+// no room for the rest until we read. The caller holds rmu and mu.
+func (s *Outside) awaitsYield() bool {
+	if in := &s.machine.In; in.Recall == move.Asked && in.Repeats > 0 && s.socket.waiting() > 0 {
+		s.tidy(false)
+		s.feed(move.Overdue, 0)
+	}
+	return s.machine.In.Recall == move.Asked
 }
 
 func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 	var from source
 	if !s.linkless.Load() {
 		s.mu.Lock()
-		from, err = s.look()
+		if from, err = s.look(); errors.Is(err, errAwaitAnswer) && !s.awaitsYield() {
+			err = errAgain
+		}
 		s.mu.Unlock()
 	}
 	switch {

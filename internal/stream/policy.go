@@ -212,6 +212,9 @@ func (s *Stream) rise() bool {
 	if silence >= maxSilence || silence >= maxWriteGap && s.config.Settings.Moves == config.MoveWhenLively {
 		return false
 	}
+	if s.machine.Out.Raw && s.socket.unsent() > beatLen {
+		return false // the kernel must have room for what goes back
+	}
 	if s.checkOffsets(); !s.machine.MayRise() {
 		return false
 	}

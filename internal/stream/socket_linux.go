@@ -1,9 +1,12 @@
 package stream
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"math"
+	"os"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -175,7 +178,15 @@ func (s socket) growSendBuffer(n int) {
 }
 
 func setSendBuffer(fd, size int) {
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) == nil {
+		return
+	}
+	// The kernel's own tuning goes past the limit on ours, which it doubles.
+	text, _ := os.ReadFile("/proc/sys/net/core/wmem_max")
+	if limit, err := strconv.Atoi(string(bytes.TrimSpace(text))); err == nil {
+		size = min(size, limit)
+	}
+	if have, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size > have/2 {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
 	}
 }
