@@ -119,7 +119,7 @@ func (s *step) sendingEvent(e Event) {
 		o.Permit, o.Raw = Welcome, e.N != 0 && !s.Remote
 	case GotRecall:
 		// One that has crossed a raw run's Down is answered by the Yield that follows that.
-		if !o.Raw || o.Permit == Welcome || o.Phase == OnLink {
+		if !o.Raw || o.Permit == Welcome || o.Phase == OnLink || o.Phase == Stopping {
 			o.Permit = Recalled
 		}
 	}
@@ -144,7 +144,7 @@ func (s *step) stopped(uncertain int) {
 	case uncertain == 0:
 		o.Phase = Falling
 		s.tell(SendDown)
-		if o.Raw {
+		if o.Raw && s.Link == Live {
 			o.Permit = Recalled
 		}
 	case o.Bypassed:

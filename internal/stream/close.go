@@ -72,6 +72,10 @@ func (s *Stream) reset() {
 	if !s.ending.reset {
 		s.ending.reset = true
 		s.socket.dissolve()
+		// After a reset from the peer, the kernel gives the error once, and then the end.
+		if failed, _ := s.socket.trouble(); failed && s.exposure.raw {
+			s.socket.shutRead()
+		}
 	}
 }
 
@@ -184,11 +188,14 @@ func (s *Stream) windUp() error {
 	m := &s.machine
 	s.reading.suspend(s.anchor.SetReadDeadline)
 	s.writing.suspend(s.anchor.SetWriteDeadline)
-	if m.Out.Raw {
-		s.handBackToRawReader()
-	}
 	if m.Heir {
 		s.awaitPeersRecall()
+	}
+	if m.Out.Raw {
+		s.awaitUntil(partWait, func() bool {
+			return m.Life != move.Leaving || m.Out.Phase == move.Repeating || m.Out.Phase == move.OnAnchor
+		})
+		s.feed(move.Impatient, 0)
 	}
 	if s.leg != nil && !s.awaitUntil(partWait+2*s.answerWait(), func() bool { return m.Link != move.Live }) {
 		s.leg.Cut(errSlowToClose)
@@ -203,19 +210,6 @@ func (s *Stream) windUp() error {
 	}
 	s.awaitRepeats(partWait)
 	return nil
-}
-
-// handBackToRawReader gives the kernel as many of the link's unread bytes as it can be made to take.
-func (s *Stream) handBackToRawReader() {
-	m := &s.machine
-	s.awaitUntil(partWait, func() bool {
-		return m.Life != move.Leaving || m.Out.Phase == move.OnAnchor || m.Out.Phase == move.Repeating
-	})
-	if m.Out.Phase == move.Repeating {
-		s.socket.growSendBuffer(len(s.out.owed))
-		s.review()
-		s.feed(move.Impatient, 0)
-	}
 }
 
 // awaitRepeats ends a Close that lingers, unless that takes longer than limit. Repeats

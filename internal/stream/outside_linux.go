@@ -126,9 +126,18 @@ func (s *Outside) Receive(p []byte, peek bool) (n int, err error) {
 	case errors.Is(err, errWouldBlock), errors.Is(err, errAwaitAnswer):
 		return 0, syscall.EAGAIN
 	case errors.Is(err, io.EOF):
-		return 0, s.endError()
+		return 0, s.reported(s.endError())
 	}
 	return n, err
+}
+
+// reported is for an error that a call is about to give. If the socket has it too, as after
+// a reset of our own, poll must no longer show it.
+func (s *Outside) reported(err error) error {
+	if errors.Is(err, syscall.ECONNRESET) {
+		_, _ = s.socket.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR) })
+	}
+	return err
 }
 
 // dropRepeats follows a read of the link. If its run has ended, the writer may have taken those
@@ -139,28 +148,16 @@ func (s *Outside) dropRepeats(leg *sdp.Leg) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.tidy(false); s.awaitsYield(); s.tidy(false) {
+	for s.tidy(false); s.machine.In.Recall == move.Asked; s.tidy(false) {
 		s.await(time.Time{})
 	}
-}
-
-// awaitsYield gives that wait up once repeats have begun to come, since their writer may have
-// no room for the rest until we read. The caller holds rmu and mu.
-func (s *Outside) awaitsYield() bool {
-	if in := &s.machine.In; in.Recall == move.Asked && in.Repeats > 0 && s.socket.waiting() > 0 {
-		s.tidy(false)
-		s.feed(move.Overdue, 0)
-	}
-	return s.machine.In.Recall == move.Asked
 }
 
 func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 	var from source
 	if !s.linkless.Load() {
 		s.mu.Lock()
-		if from, err = s.look(); errors.Is(err, errAwaitAnswer) && !s.awaitsYield() {
-			err = errAgain
-		}
+		from, err = s.look()
 		s.mu.Unlock()
 	}
 	switch {
@@ -210,7 +207,7 @@ func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
 		n += sent
 	}
 	if n == 0 {
-		return 0, err
+		return 0, s.reported(err)
 	}
 	if anchorFailed(err) && !errors.Is(err, syscall.EAGAIN) {
 		s.mu.Lock()
@@ -284,6 +281,13 @@ func (s *Outside) route(left bool) (*sdp.Leg, error) {
 			s.await(time.Now().Add(time.Millisecond))
 		}
 	}
+}
+
+// Flush ends our run, so that a raw reader's socket has all that we have written.
+func (s *Outside) Flush() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.leave()
 }
 
 // Leave closes the stream, but not its socket. With heir set, the socket may have other holders.

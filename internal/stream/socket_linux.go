@@ -177,6 +177,25 @@ func (s socket) growSendBuffer(n int) {
 	_ = s.Control(func(fd uintptr) { setSendBuffer(int(fd), size) })
 }
 
+// withRoom runs f while the send buffer has room for n more bytes. Before Linux 5.14 it
+// then stays so large, as the kernel's tuning cannot be started again.
+func (s socket) withRoom(n int, f func()) {
+	_ = s.Control(func(number uintptr) {
+		fd := int(number)
+		size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+		locks, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
+		s.growSendBuffer(n)
+		f()
+		if grown, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); err != nil || grown == size {
+			return
+		}
+		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size/2) != nil {
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size/2)
+		}
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
+	})
+}
+
 func setSendBuffer(fd, size int) {
 	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) == nil {
 		return
@@ -189,6 +208,11 @@ func setSendBuffer(fd, size int) {
 	if have, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size > have/2 {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
 	}
+}
+
+// shutRead works on a socket that has no connection too, though the kernel then gives an error.
+func (s socket) shutRead() {
+	_ = s.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RD) })
 }
 
 // dissolve resets the connection and keeps the socket, on which every read then fails.

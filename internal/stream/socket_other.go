@@ -29,6 +29,8 @@ func (socket) pastUrgent(func())           {}
 func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }
 func (socket) growSendBuffer(int)          {}
+func (socket) withRoom(int, func())        {}
+func (socket) shutRead()                   {}
 func (socket) dissolve()                   {}
 
 var errNoSubstitute = errors.ErrUnsupported

@@ -271,6 +271,14 @@ func (s *Stream) pay() {
 		return
 	}
 	n, err := s.socket.send(o.owed)
+	if n < len(o.owed) && !anchorFailed(err) && s.machine.Out.Debt == move.Copied {
+		// Their reader may take nothing until the kernel has them all.
+		s.socket.withRoom(len(o.owed)-n, func() {
+			var more int
+			more, err = s.socket.send(o.owed[n:])
+			n += more
+		})
+	}
 	o.owed, o.added, o.headerLeft = o.owed[n:], o.added+uint64(n), max(o.headerLeft-n, 0)
 	if anchorFailed(err) {
 		s.hold(err)
