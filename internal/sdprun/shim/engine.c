@@ -97,7 +97,7 @@ static const char *load(void) {
 	if (!library) return dlerror();
 	end_with_program();
 #define BIND(f) if (!(engine.f = (__typeof__(engine.f))dlsym(library, "sdprun_" #f))) return "the engine is of another version";
-	BIND(start) BIND(adopt) BIND(end) BIND(receive) BIND(send) BIND(unread) BIND(shutdown)
+	BIND(start) BIND(adopt) BIND(end) BIND(flush) BIND(receive) BIND(send) BIND(unread) BIND(shutdown)
 	BIND(watch) BIND(forget_set) BIND(add_waiter) BIND(look_set) BIND(look_list)
 	struct sdprun_descriptors *table;
 	claims = engine.start(name, settings, &table);

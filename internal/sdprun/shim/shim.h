@@ -38,13 +38,19 @@
 #define EXPORT __attribute__((visibility("default")))
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
 
+#if __GLIBC_PREREQ(2, 35)
+#define NEWER(X) X(epoll_pwait2)
+#else
+#define NEWER(X)
+#endif
+
 // The functions that the shim stands in front of, and calls.
 #define INTERPOSED(X) \
 	X(socket) X(listen) X(connect) X(accept4) X(shutdown) X(setsockopt) X(ioctl) X(fcntl) \
 	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fdopen) \
 	X(read) X(readv) X(recvfrom) X(recvmsg) X(write) X(writev) X(sendto) X(sendmsg) X(sendfile) \
 	X(splice) X(recvmmsg) X(sendmmsg) X(preadv2) X(pwritev2) X(syscall) \
-	X(epoll_ctl) X(epoll_pwait) X(poll) X(ppoll) X(select) X(pselect) \
+	X(epoll_ctl) X(epoll_pwait) NEWER(X) X(poll) X(ppoll) X(select) X(pselect) \
 	X(execve) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen) \
 	X(pthread_exit) X(backtrace) X(fopen) X(sigaction) X(signal) X(__sysv_signal)
 
@@ -108,6 +114,7 @@ extern struct engine {
 	int (*start)(const char *name, char **environment, struct sdprun_descriptors **);
 	bool (*adopt)(const struct sdprun_connection *);
 	void (*end)(int fd, enum sdprun_end);
+	void (*flush)(int fd); // comes before an exit
 
 	long (*receive)(int fd, const struct iovec *, bool peek);
 	long (*send)(int fd, const struct iovec *, int count);

@@ -245,19 +245,28 @@ static void release_members(int set) {
 	descriptors[set].has_adopted = false;
 }
 
-EXPORT int epoll_pwait(int set, struct epoll_event *events, int room, int timeout, const sigset_t *mask) {
-	int n = SDPRUN_NOT_OURS;
-	if (in_range(set) && descriptors[set].has_adopted && events) {
-		struct pollfd list[3] = {{.fd = set, .events = POLLIN}};
-		notice_fork();
-		if (forked_from_engine) {
-			release_members(set);
-		} else {
-			n = visit_and_await(&(struct wait){.list = list, .count = 1, .events = events, .room = room, .mask = mask}, from_milliseconds(timeout));
-		}
+static int epoll_with_links(int set, struct epoll_event *events, int room, int64_t timeout, const sigset_t *mask) {
+	if (!in_range(set) || !descriptors[set].has_adopted || !events) return SDPRUN_NOT_OURS;
+	notice_fork();
+	if (forked_from_engine) {
+		release_members(set);
+		return SDPRUN_NOT_OURS;
 	}
+	struct pollfd list[3] = {{.fd = set, .events = POLLIN}};
+	return visit_and_await(&(struct wait){.list = list, .count = 1, .events = events, .room = room, .mask = mask}, timeout);
+}
+
+EXPORT int epoll_pwait(int set, struct epoll_event *events, int room, int timeout, const sigset_t *mask) {
+	int n = epoll_with_links(set, events, room, from_milliseconds(timeout), mask);
 	return n == SDPRUN_NOT_OURS ? REAL(epoll_pwait)(set, events, room, timeout, mask) : n;
 }
+
+#if __GLIBC_PREREQ(2, 35)
+EXPORT int epoll_pwait2(int set, struct epoll_event *events, int room, const struct timespec *timeout, const sigset_t *mask) {
+	int n = is_valid(timeout) ? epoll_with_links(set, events, room, from_timespec(timeout), mask) : SDPRUN_NOT_OURS;
+	return n == SDPRUN_NOT_OURS ? REAL(epoll_pwait2)(set, events, room, timeout, mask) : n;
+}
+#endif
 
 EXPORT int epoll_wait(int set, struct epoll_event *events, int room, int timeout) { return epoll_pwait(set, events, room, timeout, NULL); }
 

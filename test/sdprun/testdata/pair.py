@@ -79,6 +79,60 @@ def reset_under_read():
     assert is_reset(lambda: a.recv(2, socket.MSG_WAITALL) + a.recv(1))
 
 
+def reset_shows_in_poll():
+    a, b = move(*connect())
+    b.send(b"x")
+    a.close()
+    p = select.poll()
+    p.register(b, 0)
+    assert p.poll()[0][1] & select.POLLERR and b.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+
+
+def small_buffers():
+    """What the link has taken goes back, though the kernel would not have taken as much."""
+    a, b = move(*connect())
+    a.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    b.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    data = os.urandom(200000)
+    data = data[:a.send(data, socket.MSG_DONTWAIT)]
+    copy = b.dup()
+    assert a.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == 8192
+    a.close()
+    assert copy.recv(len(data) + 1, socket.MSG_WAITALL) == data
+
+
+def finer_epoll():
+    a, b = move(*connect())
+    p = select.epoll()
+    p.register(b, select.EPOLLIN)
+    a.send(b"x")
+    assert libc.epoll_pwait2(p.fileno(), ctypes.create_string_buffer(16), 1, bytes(16), None) == 1
+
+
+def peer_exits():
+    """It has not closed, and its last bytes are on the socket all the same."""
+    peer = subprocess.Popen([sys.executable, __file__, "echo_and_exit", str(listener.getsockname()[1])])
+    a = listener.accept()[0]
+    while True:
+        before = on_tcp(a)
+        for _ in range(50):
+            a.send(b"x")
+            a.recv(1)
+        if not shimmed or on_tcp(a) == before:
+            break
+    a.send(b"!")
+    peer.wait()
+    assert a.dup().recv(5, socket.MSG_WAITALL) == b"last"
+
+
+def echo_and_exit():
+    s = socket.create_connection(("127.0.0.1", int(sys.argv[2])))
+    while s.recv(1) == b"x":
+        s.send(b"x")
+    s.send(b"last")
+    libc.exit(0)
+
+
 def pending_signal():
     """Only ppoll's mask lets it in, and that need not sleep."""
     a, b = move(*connect())
