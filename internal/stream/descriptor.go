@@ -163,7 +163,7 @@ func (s *Stream) checkOffsets() {
 	case err != nil:
 	case at.Ended:
 		if failed, _ := s.socket.trouble(); failed {
-			s.feed(move.AnchorFailed, 0)
+			s.loseAnchor()
 		} else {
 			s.feed(move.Bypassed, 0)
 			s.feed(move.CloseWrite, 0)

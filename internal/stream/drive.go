@@ -271,11 +271,29 @@ func (s *Stream) onAnchorEvent() {
 	switch {
 	case err != nil:
 	case at.Ended && at.PeerEnded && (failed || s.machine.Out.End != move.Sent):
-		s.feed(move.AnchorFailed, 0)
+		s.loseAnchor()
 	case at.PeerEnded || at.Arrived > s.in.runAt:
 		s.feed(move.Stirred, 0)
 	}
 	s.review()
+}
+
+// loseAnchor is for one that has failed. A remote link takes a while to end, and no Write
+// may succeed on it meanwhile.
+func (s *Stream) loseAnchor() {
+	s.policy.anchorLost = true
+	s.feed(move.AnchorFailed, 0)
+	if s.machine.Out.Phase == move.OnLink {
+		s.feed(move.Leave, 0)
+	}
+}
+
+// anchorGave comes before the program gets an error from the anchor, so that its next
+// call does not get ahead of the watch. It takes mu itself.
+func (s *Stream) anchorGave(err error) {
+	if anchorFailed(err) && !errors.Is(err, syscall.EAGAIN) && !s.linkless.Load() {
+		s.onAnchorEvent()
+	}
 }
 
 // await drops mu until the stream changes, or until limit unless that is zero.

@@ -163,6 +163,28 @@ func TestResetOfTheAnchorEndsAStreamOnALink(t *testing.T) {
 	}, "local", "remote")
 }
 
+func TestWriteFailsOnceReadHasGivenAReset(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		r := newRig(t, kind, nil)
+		r.moveUp(t)
+		s := r.ends[0]
+		s.mu.Lock()
+		s.policy.inviteAt = time.Now().Add(time.Hour)
+		s.mu.Unlock()
+		cause(s, move.Recall)
+		r.until(t, func() bool { return state(s).In.Plain() && state(s).Out.Phase == move.OnLink })
+		for _, end := range r.ends {
+			end.mu.Lock()
+			end.watch.stop(end.socket) // as if its goroutine were late
+			end.mu.Unlock()
+		}
+		r.ends[1].socket.dissolve()
+		require.NoError(t, endsWith(s, syscall.ECONNRESET))
+		_, err := s.Write([]byte{7})
+		require.ErrorIs(t, err, syscall.EPIPE)
+	}, "local", "remote")
+}
+
 func TestDeadlineFollowsTheStream(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r := newRig(t, kind, nil)

@@ -50,7 +50,8 @@ const (
 )
 
 type policy struct {
-	down bool // an operator has said so
+	down       bool // an operator has said so
+	anchorLost bool
 
 	inviteAt     time.Time
 	pause        time.Duration
@@ -104,7 +105,7 @@ func (s *Stream) recallReason() reason {
 // keepsToAnchor reports whether no run may begin, in either direction.
 func (s *Stream) keepsToAnchor() bool {
 	e := &s.exposure
-	return s.policy.down || e.pinned || e.controls > 0 || e.detaching > 0
+	return s.policy.down || s.policy.anchorLost || e.pinned || e.controls > 0 || e.detaching > 0
 }
 
 // wantsLink reports whether the pairing should hear of traffic on the anchor.

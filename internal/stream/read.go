@@ -112,6 +112,8 @@ func (s *Stream) readSource(from source, p []byte) (n int, err error) {
 	}
 	if n > 0 {
 		s.tookFromAnchor(n)
+	} else {
+		s.anchorGave(err)
 	}
 	return n, err
 }

@@ -64,7 +64,7 @@ func (s *Stream) sightAnchor() sighting {
 	n, err := s.socket.count()
 	if anchorFailed(err) {
 		s.hold(err)
-		s.feed(move.AnchorFailed, 0)
+		s.loseAnchor()
 	}
 	// After CloseRead the kernel gives an end of file that is none.
 	return sighting{n, err != nil && !errors.Is(err, errWouldBlock) && (!errors.Is(err, io.EOF) || !s.in.shut)}

@@ -136,6 +136,9 @@ func (s *Stream) gaveToAnchor(n int, err error) error {
 	if err == nil && s.staysOneWay() {
 		return nil
 	}
+	if err != nil {
+		defer s.anchorGave(err)
+	}
 	wanted := s.linkless.Load()
 	if !wanted || err != nil {
 		s.mu.Lock()
