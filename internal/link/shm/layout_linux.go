@@ -17,7 +17,9 @@ const (
 	// back to the kernel apart from their neighbours.
 	pageAlign = 64 << 10
 
-	cellCount  = 128
+	// A reader that works for a millisecond between Reads must find more small Writes
+	// than TCP would have taken meanwhile.
+	cellCount  = 512
 	inlineSize = cellSize - 16
 	bulkSize   = 256 << 10
 

@@ -24,9 +24,9 @@ func TestLayout(t *testing.T) {
 	var s *segment
 	var c control
 	assert.Equal(t, map[string]uintptr{
-		"segment": 44105728, "wide": 35717120, "second side": 4224, "announcement": 4, "ready": 128,
+		"segment": 50397184, "wide": 42008576, "second side": 4224, "announcement": 4, "ready": 128,
 		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "roomAt": 12, "phase": 16, "progress": 128, "read": 8,
-		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 2162688,
+		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 8454144,
 	}, map[string]uintptr{
 		"segment": unsafe.Sizeof(*s), "wide": unsafe.Offsetof(s.wide), "second side": unsafe.Sizeof(trunkSide{}),
 		"announcement": unsafe.Offsetof(trunkSide{}.announcement), "ready": unsafe.Offsetof(trunkSide{}.ready),
@@ -55,7 +55,7 @@ func wrapCursors(t *testing.T, wide bool) {
 		gulp(t, w, r)
 		require.NotZero(t, w.ring.wide)
 	}
-	const start = math.MaxUint32 - 500
+	const start = math.MaxUint32 - 4*cellCount
 	w.sent, r.received, r.freed = start, start, start
 	r.released.Store(start)
 	w.ring.head = math.MaxUint32 - 8*wideSize + 1
