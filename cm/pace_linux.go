@@ -11,8 +11,8 @@ import (
 )
 
 // A move must pay for itself, so a connection waits until it has spent on TCP several
-// times what its move will cost. Work is counted in bytes, and a call counts as many as
-// take TCP about as long.
+// times what its move will cost. Work is counted in bytes, and a call counts at least as many
+// as take TCP about as long.
 const (
 	callWork = 32 << 10
 
@@ -60,7 +60,7 @@ type pace struct {
 
 // add counts a call that moved n bytes, and returns its work.
 func (p *pace) add(n int, now time.Time) int64 {
-	work := callWork + int64(n)
+	work := max(callWork, int64(n))
 	p.work, p.large = p.work+work, p.large || n > smallCall
 	if now.Sub(p.burstAt) > burstTime {
 		p.burstAt, p.burst = now, 0

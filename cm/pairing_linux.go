@@ -378,7 +378,7 @@ func (p *pairing) Stop() {
 
 // workOf is what a link's traffic would have been on TCP.
 func workOf(n status.Counters) int64 {
-	return int64((n.MessagesSent+n.MessagesReceived)*callWork + n.BytesSent + n.BytesReceived)
+	return int64(max((n.MessagesSent+n.MessagesReceived)*callWork, n.BytesSent+n.BytesReceived))
 }
 
 func sleep(ctx context.Context, d time.Duration) error {
