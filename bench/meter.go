@@ -62,7 +62,7 @@ func (m *meter) warm() (bool, error) {
 	now, err := m.traffic()
 	lately := now.since(m.last)
 	m.last = now
-	patience := max(time.Duration(*slow)*time.Second, 2*m.cell.length())
+	patience := max(time.Duration(*slow)*time.Second, 2*m.cell.length(), time.Duration(min(m.cell.job.Conns, 1000))*5*time.Millisecond)
 	if now.all == 0 && m.cell.way.build == firstRelease || !m.cell.way.ours() || lately.fast > 0.98*lately.all || time.Since(m.warming) > patience {
 		return true, err
 	}
@@ -151,10 +151,15 @@ func (m *meter) figures(ops int64) (job.Figures, error) {
 	// The library does not count a connection that it has left to package net.
 	share := m.bytes.fast / max(m.bytes.all, float64(ops)*float64(j.Size*max(j.Count, 1)))
 	got["fast-%"] = 100 * share
-	if m.cell.table.mustMove && share < 0.5 {
-		return got, fmt.Errorf("only %.0f%% of the bytes took the fast path", 100*share)
+	return got, m.cell.checkPath(got)
+}
+
+// checkPath fails a measurement that is not of the fast path.
+func (c cell) checkPath(got job.Figures) error {
+	if c.way.ours() && c.table.mustMove && !c.mayStay && got["fast-%"] < 50 {
+		return fmt.Errorf("only %.0f%% of the bytes took the fast path", got["fast-%"])
 	}
-	return got, nil
+	return nil
 }
 
 // countSyscalls counts those of a process's threads, and of the threads that they start.

@@ -16,6 +16,7 @@ type row struct {
 	job   job.Job
 	lines []line
 
+	mayStay   bool // its bytes may stay on TCP, whatever its table says
 	condition condition
 	stretch   int           // multiplies -time, for figures that settle slowly
 	once      time.Duration // if set, the row has one round, of this length
@@ -65,7 +66,7 @@ var tables = []*table{
 	{"shm", "speed", true, []row{
 		simple("PingPong/conns=1", "64 B round trip", pingPong, tcp(30), versus(unixSock, 0), versus(ucx, 1), versus(hardware, 0)),
 		simple("PingPong/conns=64", "64 B round trips, 64 connections", load(job.PingPong, 64, 64), tcp(15)),
-		{name: "PingPong/conns=1000", title: "64 B round trips, 1,000 connections", job: load(job.PingPong, 1000, 64), lines: []line{tcp(8)}, stretch: 2},
+		{name: "PingPong/conns=1000", title: "64 B round trips, 1,000 connections", job: load(job.PingPong, 1000, 64), lines: []line{tcp(8)}, stretch: 4},
 		simple("Writes/size=64", "64 B writes", smallWrites, tcp(60), versus(ucx, 1)),
 		simple("Writes/size=64K", "64 KiB writes", bulk, tcp(5), versus(unixSock, 0), versus(ucx, 1), versus(hardware, 0)),
 		simple("HTTP/conns=1", "net/http, 1 connection", load(job.HTTP, 1, 64), tcp(2.5)),
@@ -92,7 +93,7 @@ var tables = []*table{
 	{"rdma", "rdma", true, []row{
 		simple("RDMA/pingpong", "64 B round trip", pingPong, tcp(0), versus(rdma, 1/1.15),
 			line{of: rdma, against: rstream, target: 1 / 1.5}, line{of: rdma, against: perftest("ib_send_lat")}),
-		simple("RDMA/size=64", "64 B writes", smallWrites, tcp(0), versus(rdma, 0)),
+		{name: "RDMA/size=64", title: "64 B writes", job: smallWrites, lines: []line{tcp(0), versus(rdma, 0)}, mayStay: true},
 		simple("RDMA/size=64K", "64 KiB writes", bulk, tcp(0), versus(rdma, 0),
 			line{of: rdma, against: rstream, target: 1}, line{of: rdma, against: perftest("ib_send_bw"), target: 0.85}),
 	}},

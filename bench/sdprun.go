@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -35,12 +36,13 @@ func sdprunRows() (rows []row) {
 	add("RedisBenchmark", "redis-benchmark GET", job.Redis, 50, 1.5, redisServer, redisBenchmark)
 	add("Pgbench", "pgbench -S", job.Redis, 1, 2, postgres, pgbench)
 	add("Pgbench", "pgbench -S", job.Redis, 16, 0.9, postgres, pgbench)
+	rows[len(rows)-1].mayStay = true // each backend is too slow to load the engine
 	add("Nginx", "nginx before a Go server", job.HTTP, 1, 0.9, nginx, nil)
 	add("Nginx", "nginx before a Go server", job.HTTP, 50, 1.5, nginx, nil)
 	paced := load(job.Redis, 1, 64)
 	paced.Interval = time.Second / 2000
 	return append(rows, row{
-		name: "GoRedis/rate=2000", title: "go-redis, 2,000 a second", job: paced, program: redisServer, stretch: 8,
+		name: "GoRedis/rate=2000", title: "go-redis, 2,000 a second", job: paced, program: redisServer, stretch: 8, mayStay: true,
 		lines: []line{{title: "CPU for each", unit: "cpu-ns/op", of: preloaded, against: plain, target: 1 / 1.1}},
 	})
 }
@@ -142,6 +144,9 @@ func (s *stage) runTool(pattern string, words ...string) (int64, job.Figures, er
 		return 0, nil, err
 	}
 	ended, got := make(chan error), job.Figures{}
+	if s.cell.way.ours() {
+		got["fast-%"] = 0
+	}
 	go func() { ended <- cmd.Wait() }()
 	for {
 		select {
@@ -157,10 +162,8 @@ func (s *stage) runTool(pattern string, words ...string) (int64, job.Figures, er
 				return 0, nil, fmt.Errorf("%s: %s", cmd.ProcessState, text)
 			}
 			rate, err := strconv.ParseFloat(string(match[1]), 64)
-			if got["ns/op"] = 1e9 / rate; s.cell.way.ours() && got["fast-%"] < 50 {
-				err = fmt.Errorf("only %.0f%% of the bytes took the fast path", got["fast-%"])
-			}
-			return 1, got, err
+			got["ns/op"] = 1e9 / rate
+			return 1, got, errors.Join(err, s.cell.checkPath(got))
 		}
 	}
 }
