@@ -56,6 +56,14 @@ func TestLinkOnATrunkComesAtOnceOnlyAfterARunOfLongConnections(t *testing.T) {
 	}
 }
 
+func TestUploadOfAMegabyteIsTooShortForALink(t *testing.T) {
+	var p pace
+	for range 50 {
+		p.add(20_000, time.Time{})
+	}
+	require.Less(t, p.work, int64(gainfulWork))
+}
+
 func TestSlowConnectionGetsALinkOnlyIfThatIsCheap(t *testing.T) {
 	secondsUntilLively := func(calls, size int) int {
 		p := pace{since: time.Unix(0, 0)}

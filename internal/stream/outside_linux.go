@@ -64,6 +64,13 @@ func (s *Outside) Follow(changed func()) {
 	}
 }
 
+// HasHadLink reports whether the two ends have ever paired.
+func (s *Outside) HasHadLink() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.history.links > 0
+}
+
 // Outlook is what a read would find.
 type Outlook struct {
 	Ready bool

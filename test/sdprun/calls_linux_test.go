@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -132,6 +134,25 @@ func TestARawReadAfterAStopMissesNothing(t *testing.T) {
 			require.Equal(t, sent, string(got))
 		})
 	}
+}
+
+func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
+	port := newPort()
+	server := start(t, with(checked(python, "testdata/echo.py", "epoll_level", port), "SDPNET_DEBUG=1"))
+	awaitListening(t, server)
+	marking := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
+		return host.SetHopLimit(socket, netip.IPv4Unspecified(), 132)
+	}}
+	c, err := marking.Dial("tcp", "127.0.0.1:"+port)
+	require.NoError(t, err)
+	e := echo{newClient(t, c), t, server}
+	eventually(t, "the engine has given the connection back", func() bool {
+		for range 500 {
+			e.ping()
+		}
+		return strings.Contains(server.String(), "the peer has not paired")
+	})
+	e.finish("switch!!", 4<<20)
 }
 
 func TestAHandlerMayWrite(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -29,6 +30,9 @@ type conn struct {
 
 	sending sync.Mutex
 	bufs    [][]byte
+
+	adopted time.Time
+	sends   atomic.Uint32
 
 	// A look finds nothing while these are equal, so an idle connection costs a waiter little.
 	changes, quietAt atomic.Uint64
@@ -62,12 +66,29 @@ func adopt(from *connection) error {
 	if err != nil {
 		return fmt.Errorf("%v: %w", s.remote, err)
 	}
-	c := &conn{socket: s, stream: stream.NewOutside(inner, s.fd, at.Read, at.Written)}
+	c := &conn{socket: s, stream: stream.NewOutside(inner, s.fd, at.Read, at.Written), adopted: time.Now()}
 	c.record = status.ConnRecord{Source: inner, Transport: inner.Offered(), Local: s.local, Remote: s.remote}
 	c.record.Add()
 	conns[s.fd].Store(c)
 	go c.stream.Follow(c.changed)
 	return nil
+}
+
+// A peer that is going to pair has done so by then.
+const (
+	pairingSends = 256
+	pairingTime  = 500 * time.Millisecond
+)
+
+// givesUp comes before each send. It releases a connection that gets no link, whose calls
+// cost more here than in the kernel alone.
+func (c *conn) givesUp() bool {
+	if c.sends.Add(1)%pairingSends != 0 || time.Since(c.adopted) < pairingTime || c.stream.HasHadLink() || c.stream.Detach() != nil {
+		return false
+	}
+	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", "the peer has not paired")
+	c.end(release)
+	return true
 }
 
 // changed has those who wait for c look again.

@@ -101,7 +101,7 @@ func sdprun_receive(fd C.int, p *C.struct_iovec, peek C.bool) C.long {
 //export sdprun_send
 func sdprun_send(fd C.int, vector *C.struct_iovec, count C.int) C.long {
 	c := conns[fd].Load()
-	if c == nil {
+	if c == nil || c.givesUp() {
 		return notOurs
 	}
 	c.sending.Lock()

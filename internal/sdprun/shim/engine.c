@@ -12,9 +12,9 @@
 // such connections must first have made LOAD_CALLS more together, within LOAD_TIME.
 enum { ADOPT_CALLS = 32, LOAD_CALLS = 1024, CALL_BYTES = 32 << 10 };
 #ifdef SDPNET_MOVES
-enum { LOAD_TIME = LOAD_CALLS * 2000000 }; // tests share their processors
+enum { LOAD_TIME = LOAD_CALLS * 2000000, MINDS_CROWD = false }; // tests share their processors
 #else
-enum { LOAD_TIME = LOAD_CALLS * BUSY };
+enum { LOAD_TIME = LOAD_CALLS * BUSY, MINDS_CROWD = true };
 #endif
 
 struct real real;
@@ -26,6 +26,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool unavailable;
 static atomic_uint calls_before_load;
 static _Atomic int64_t counting_since;
+static atomic_int sole_caller; // the connection that has made all those calls, or -1
 static pid_t engines_process;
 
 static char *settings[64], name[NAME_MAX + 1], path[PATH_MAX];
@@ -199,11 +200,24 @@ static void adopt(int fd, uint64_t calls) {
 	}
 }
 
-static bool pays_for_engine(void) {
+// Reports whether this thread has queued for a processor a quarter as long as it has run.
+static bool is_crowded(void) {
+	char text[64] = "", *rest;
+	int saved = errno, fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+	REAL(read)(fd, text, sizeof text - 1);
+	REAL(close)(fd);
+	unsigned long long ran = strtoull(text, &rest, 10), queued = strtoull(rest, NULL, 10);
+	errno = saved;
+	return queued > ran / 4;
+}
+
+// In a crowd a thread must sleep, and with one connection it does so for each message.
+static bool pays_for_engine(int fd) {
 	unsigned calls = ++calls_before_load;
 	if (calls == 1) counting_since = now();
+	if (calls == 1 || sole_caller != fd) sole_caller = calls == 1 ? fd : -1;
 	if (calls < LOAD_CALLS) return false;
-	if (now() - counting_since < LOAD_TIME) return true;
+	if (now() - counting_since < LOAD_TIME && !(MINDS_CROWD && sole_caller == fd && is_crowded())) return true;
 	calls_before_load = 0;
 	return false;
 }
@@ -213,7 +227,7 @@ void adopt_if_due(int fd) {
 	uint64_t calls = d->calls + (d->read + d->written) / CALL_BYTES;
 	bool at_once = d->greets || eager;
 	if (d->under_way > 0 || is_inside() || (calls < ADOPT_CALLS && !at_once)) return;
-	if (!engines_descriptors && !at_once && !pays_for_engine()) return;
+	if (!engines_descriptors && !at_once && !pays_for_engine(fd)) return;
 	struct visit v;
 	enter(&v);
 	const sigset_t *mask = hold_signals();
