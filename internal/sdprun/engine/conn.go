@@ -30,8 +30,6 @@ type conn struct {
 
 	sending sync.Mutex
 	bufs    [][]byte
-
-	adopted time.Time
 	sends   atomic.Uint32
 
 	// A look finds nothing while these are equal, so an idle connection costs a waiter little.
@@ -40,8 +38,9 @@ type conn struct {
 	member   atomic.Pointer[member]
 	awaiting atomic.Bool // a goroutine waits for its link
 
-	mu      sync.Mutex
-	waiters []*waiter // that have had it in a list
+	mu               sync.Mutex
+	waiters          []*waiter // that have had it in a list
+	lapAt, busySince time.Time // a lap is lapSends
 
 	ending sync.Mutex
 }
@@ -66,7 +65,7 @@ func adopt(from *connection) error {
 	if err != nil {
 		return fmt.Errorf("%v: %w", s.remote, err)
 	}
-	c := &conn{socket: s, stream: stream.NewOutside(inner, s.fd, at.Read, at.Written), adopted: time.Now()}
+	c := &conn{socket: s, stream: stream.NewOutside(inner, s.fd, at.Read, at.Written)}
 	c.record = status.ConnRecord{Source: inner, Transport: inner.Offered(), Local: s.local, Remote: s.remote}
 	c.record.Add()
 	conns[s.fd].Store(c)
@@ -74,16 +73,29 @@ func adopt(from *connection) error {
 	return nil
 }
 
-// A peer that is going to pair has done so by then.
+// A peer that is going to pair does so once the connection has been busy for pairingTime.
+// Busy means at least lapSends in that time.
 const (
-	pairingSends = 256
-	pairingTime  = 500 * time.Millisecond
+	lapSends    = 128
+	pairingTime = 500 * time.Millisecond
 )
+
+// endLap returns how long the connection has been busy.
+func (c *conn) endLap() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	if now.Sub(c.lapAt) > pairingTime {
+		c.busySince = now
+	}
+	c.lapAt = now
+	return now.Sub(c.busySince)
+}
 
 // givesUp comes before each send. It releases a connection that gets no link, whose calls
 // cost more here than in the kernel alone.
 func (c *conn) givesUp() bool {
-	if c.sends.Add(1)%pairingSends != 0 || time.Since(c.adopted) < pairingTime || c.stream.HasHadLink() || c.stream.Detach() != nil {
+	if c.sends.Add(1)%lapSends != 0 || c.endLap() < pairingTime || c.stream.HasHadLink() || c.stream.Detach() != nil {
 		return false
 	}
 	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", "the peer has not paired")

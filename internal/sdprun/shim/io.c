@@ -95,7 +95,7 @@ static size_t finish_on_tcp(const struct call *c, size_t done) {
 // A socket gives its error once. TCP leaves that to the next call if this one has moved bytes.
 static long keep_error(struct descriptor *d, long stop, size_t done) {
 	if (done > 0 && (stop == -ECONNRESET || stop == -ETIMEDOUT)) d->held = stop;
-	long held = done == 0 && (stop == 0 || stop == -EPIPE) ? atomic_exchange(&d->held, 0) : 0;
+	long held = done == 0 && (stop == 0 || stop == -EPIPE || stop == SDPRUN_NOT_OURS) ? atomic_exchange(&d->held, 0) : 0;
 	return held ? held : stop;
 }
 
@@ -108,7 +108,8 @@ static ssize_t through_engine(const struct call *c) {
 	stop = keep_error(&descriptors[c->fd], stop, done);
 	if (done == 0 && stop == -EPIPE && !(c->flags & MSG_NOSIGNAL)) raise(SIGPIPE);
 	ssize_t result = leave(&v, done > 0 ? (long)done : stop);
-	if (result == SDPRUN_NOT_OURS && c->direction == OUT && state_of(c->fd) == ADOPTED) release(c->fd); // the engine has already
+	bool given_up = result == SDPRUN_NOT_OURS && c->direction == OUT && state_of(c->fd) == ADOPTED && cookie_of(c->fd) == descriptors[c->fd].cookie;
+	if (given_up) release(c->fd);
 	if (done > 0 && stop == SDPRUN_NOT_OURS && (c->direction == OUT || (c->flags & MSG_WAITALL))) return (ssize_t)finish_on_tcp(c, done);
 	return result;
 }

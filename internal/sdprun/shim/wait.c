@@ -208,8 +208,9 @@ long await_socket(int fd, short event, int64_t *deadline) {
 	int n = await(&(struct wait){.list = list, .count = 1, .restarts = true}, left);
 	if (n == -EINTR || (n == -ERESTART && *deadline != FOREVER)) return -EINTR;
 	if (n != -ERESTART && descriptors[fd].closes != closes) return -EBADF; // the number may mean another file by now
+	if (n == 0) return -EAGAIN;
 	if (state_of(fd) != ADOPTED) return SDPRUN_NOT_OURS; // it was released, or a handler has closed it or forked
-	return n > 0 ? 0 : n == 0 ? -EAGAIN : n;
+	return n > 0 ? 0 : n;
 }
 
 EXPORT int epoll_ctl(int set, int op, int fd, struct epoll_event *event) {
