@@ -37,7 +37,7 @@ const readBatch = 16
 // readShort copies out small Data messages that have arrived, and releases them
 // together. Nothing may be held or spilled.
 func (c *Conn) readShort(p []byte) (n int) {
-	if e := &c.ending; c.zc.offered() || e.eof || e.gone || e.readShut {
+	if e := &c.ending; c.zc.offered() || e.eof || e.gone || e.readShut || c.anchored != nil && !c.anchored.peerInRun() {
 		return 0
 	}
 	var (
