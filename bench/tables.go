@@ -91,7 +91,7 @@ func (r results) table(t *table) string {
 				target = "+" + format(row, l.unit, l.above)
 			}
 			verdicts := strings.Join(columns[:], " | ")
-			if l.of.name == preloaded.name {
+			if row.program != nil {
 				verdicts = columns[1]
 			}
 			fmt.Fprintf(&body, "| %s | %s, %s | %s | %s | %s |\n", title, l.against.title, format(row, l.unit, bench.Median(baseline)),
@@ -101,8 +101,8 @@ func (r results) table(t *table) string {
 	if body.Len() == 0 {
 		return ""
 	}
-	if t.name == preloaded.name {
-		return "\n" + r.caption + "\n\n| Work | Against | sdprun | Target | Fast path |\n|---|---|--:|--:|--:|\n" + body.String()
+	if first := t.rows[0]; first.program != nil {
+		return "\n" + r.caption + "\n\n| Work | Against | " + first.subjects(first.lines[0])[0].name + " | Target | Fast path |\n|---|---|--:|--:|--:|\n" + body.String()
 	}
 	return "\n" + r.caption + "\n\n| Work | Against | Library | sdpgo | Target | Fast path |\n|---|---|--:|--:|--:|--:|\n" + body.String()
 }
