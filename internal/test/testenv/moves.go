@@ -33,11 +33,11 @@ func SetMoves(policy string) (restore func()) {
 // once, unless SDPNET_TEST_MOVE says otherwise.
 func MoveEagerly() { SetMoves(cmp.Or(os.Getenv(moveVariable), Eager)) }
 
-// NeedRandomMoves ends the test as in [Missing] unless this build can change a
-// stream's path at random.
+// NeedRandomMoves skips the test unless this build can change a stream's path at random.
+// CI runs both builds.
 func NeedRandomMoves(t testing.TB) {
 	t.Helper()
 	if !config.RandomMoves {
-		Missing(t, "needs the build tag sdpnet_moves")
+		t.Skip("needs the build tag sdpnet_moves")
 	}
 }
