@@ -24,7 +24,7 @@ const (
 	Bypassed               // the program has written or shut down through the descriptor, behind all its Writes
 	Disordered             // it has written through the descriptor at a time that we do not know
 	CloseWrite
-	GotReady // N is 1 if the reader is raw
+	GotReady // N is zero unless the reader is raw
 	GotRecall
 
 	firstReceiving
@@ -32,7 +32,7 @@ const (
 
 // The events of the receiving direction.
 const (
-	Invited    = firstReceiving + iota // a Read has sent Ready, as MayInvite allowed; N is 1 if it is raw
+	Invited    = firstReceiving + iota // a Read has sent Ready, as MayInvite allowed; N is zero unless it is raw
 	Recall                             // the program may use the descriptor, or an operator wants TCP
 	Lay                                // bytes have lain on the link with no Read
 	Overdue                            // the answer to a recall is late

@@ -210,7 +210,7 @@ func (s *Stream) takeNote(n link.Note) {
 	case link.NoteReady:
 		s.exposure.peerWatches = n.Offset != 0
 		s.recordInvitation()
-		s.feed(move.GotReady, int(n.Offset&readyRaw/readyRaw))
+		s.feed(move.GotReady, int(n.Offset&readyRaw))
 	case link.NoteRecall:
 		s.policy.beating = false
 		s.recordRecall(reason(n.Offset))
@@ -291,7 +291,7 @@ func (s *Stream) loseAnchor() {
 // anchorGave comes before the program gets an error from the anchor, so that its next
 // call does not get ahead of the watch. It takes mu itself.
 func (s *Stream) anchorGave(err error) {
-	if anchorFailed(err) && !errors.Is(err, syscall.EAGAIN) && !s.linkless.Load() {
+	if anchorFailed(err) && !s.linkless.Load() {
 		s.onAnchorEvent()
 	}
 }

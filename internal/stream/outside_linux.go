@@ -216,7 +216,7 @@ func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
 	if n == 0 {
 		return 0, s.reported(err)
 	}
-	if anchorFailed(err) && !errors.Is(err, syscall.EAGAIN) {
+	if anchorFailed(err) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.hold(err)

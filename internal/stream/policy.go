@@ -141,7 +141,7 @@ func (s *Stream) invite() bool {
 	}
 	s.in.had = s.leg.Counters().BytesReceived
 	s.policy.readAtInvite = s.in.had
-	s.feed(move.Invited, int(ready.Offset/readyRaw))
+	s.feed(move.Invited, int(ready.Offset&readyRaw))
 	return true
 }
 

@@ -84,8 +84,8 @@ func bare(err error) error {
 
 // anchorFailed reports whether err is one that the kernel gives only once.
 func anchorFailed(err error) bool {
-	_, is := errors.AsType[syscall.Errno](err)
-	return is
+	errno, is := errors.AsType[syscall.Errno](err)
+	return is && errno != syscall.EAGAIN
 }
 
 // hold keeps err for the next call that would otherwise give EOF or EPIPE. The caller

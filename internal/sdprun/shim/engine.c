@@ -214,8 +214,12 @@ static bool is_crowded(void) {
 // In a crowd a thread must sleep, and with one connection it does so for each message.
 static bool pays_for_engine(int fd) {
 	unsigned calls = ++calls_before_load;
-	if (calls == 1) counting_since = now();
-	if (calls == 1 || sole_caller != fd) sole_caller = calls == 1 ? fd : -1;
+	if (calls == 1) {
+		counting_since = now();
+		sole_caller = fd;
+	} else if (sole_caller != fd) {
+		sole_caller = -1;
+	}
 	if (calls < LOAD_CALLS) return false;
 	if (now() - counting_since < LOAD_TIME && !(MINDS_CROWD && sole_caller == fd && is_crowded())) return true;
 	calls_before_load = 0;
