@@ -35,6 +35,15 @@ func startEcho(t *testing.T, way string, env ...string) echo {
 	return echo{dial(t, port), t, server}
 }
 
+// startSwitched returns an echo that has moved, and then been told to turn to its way.
+func startSwitched(t *testing.T, way string) echo {
+	e := startEcho(t, way)
+	e.moveUp(t, e.ping)
+	_, err := io.WriteString(e, "switch!!")
+	require.NoError(t, err)
+	return e
+}
+
 // awaitListening makes no connection, as the server takes only one.
 func awaitListening(t *testing.T, p *process) {
 	eventually(t, "the server has put up its sign", func() bool {
@@ -78,10 +87,7 @@ func TestCallsThatKeepTheLink(t *testing.T) {
 		threads idle_child close_all setuid signals raw_close main_thread_exits`) {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
-			e := startEcho(t, way)
-			e.moveUp(t, e.ping)
-			_, err := io.WriteString(e, "switch!!")
-			require.NoError(t, err)
+			e := startSwitched(t, way)
 			// A wait that missed the link would have its bytes sent again by TCP each time.
 			e.moveUp(t, func() {
 				for range 50 {
@@ -116,16 +122,13 @@ func TestARawReadAfterAStopMissesNothing(t *testing.T) {
 	for _, way := range []string{"stopped_then_raw", "stopped_then_unseen"} {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
-			e := startEcho(t, way)
-			e.moveUp(t, e.ping)
-			_, err := io.WriteString(e, "switch!!")
-			require.NoError(t, err)
+			e := startSwitched(t, way)
 			eventually(t, "the server has stopped", func() bool {
 				stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", e.server.Process.Pid))
 				return bytes.Contains(stat, []byte(") T "))
 			})
 			sent := rand.Text()
-			_, err = io.WriteString(e, sent)
+			_, err := io.WriteString(e, sent)
 			require.NoError(t, err)
 			require.NoError(t, e.CloseWrite())
 			require.NoError(t, e.server.Process.Signal(syscall.SIGCONT))
@@ -156,10 +159,7 @@ func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
 }
 
 func TestAHandlerMayWrite(t *testing.T) {
-	e := startEcho(t, "handler_writes")
-	e.moveUp(t, e.ping)
-	_, err := io.WriteString(e, "switch!!")
-	require.NoError(t, err)
+	e := startSwitched(t, "handler_writes")
 	for alarms := 0; alarms < 1000; {
 		e.moveUp(t, func() {
 			_, err := io.WriteString(e, "x")
