@@ -152,7 +152,8 @@ func (p *Plan) prepareRDMA(ctx context.Context) error {
 		err = p.mark(markRDMA)
 	}
 	if err == nil {
-		p.start = func(a anchor) (*stream.Stream, error) { return newRDMADialer(a, p.remote).open(), nil }
+		began := time.Now()
+		p.start = func(a anchor) (*stream.Stream, error) { return newRDMADialer(a, p.remote, began).open(), nil }
 	}
 	return err
 }

@@ -55,18 +55,13 @@ func newDirectoryDialer(a anchor, d directory, c claim, s *server) *pairing {
 	}
 	g := p.expectGreeting(c.token[:], s.provedPlain)
 	g.dropClaim = func() { _ = c.take() }
-	g.withdraw = func() error {
+	g.withdraw = func() (time.Duration, error) {
 		if c.take() != nil {
-			return errGreetingSent
+			return settleWait, nil
 		}
-		return nil
+		return 0, nil
 	}
-	g.hasten = func() error {
-		if g.await(firstWordWait) {
-			return errGreetingSent
-		}
-		return g.withdraw()
-	}
+	g.hasten = func() { g.await(firstWordWait) }
 	return p
 }
 

@@ -2,7 +2,6 @@ package cm
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -19,13 +18,16 @@ import (
 type greeted struct {
 	greeting
 
-	// withdraw takes the dialer's claim back. It returns nil if no greeting will come,
-	// and errGreetingSent if one is on its way.
-	withdraw func() error
+	// withdraw takes the dialer's claim back. Unless it fails, no greeting goes afterwards.
+	// It returns how long one that has gone may take to come, or zero if none has.
+	withdraw func() (time.Duration, error)
 
-	// hasten is withdraw, but first gives the greeting a chance to go.
-	hasten func() error
-	lent   sync.Once
+	// hasten gives the greeting a chance to come, ahead of a withdrawal.
+	hasten   func()
+	hastened atomic.Bool
+
+	settling sync.Mutex
+	dueBy    time.Time // under settling: the claim is withdrawn, and no greeting comes later
 
 	request atomic.Pointer[request] // for the next Write to make
 	asked   atomic.Bool
@@ -42,12 +44,14 @@ const (
 	// and anyone waits greetingWait for one that is on its way.
 	drainWait    = 20 * time.Millisecond
 	greetingWait = 500 * time.Millisecond
+
+	// A call that gives out the descriptor waits settleWait for an answer or for the greeting.
+	settleWait = 5 * time.Second
 )
 
 var (
-	errGreetingSent = errors.New("the server has sent its greeting")
-	errNoGreeting   = &config.Unavailable{Cause: "the process that accepted the connection does not offer a link"}
-	errUnsettled    = errors.New("the server's first bytes may carry a greeting that must not reach another reader; read one byte first, or dial with only the TCP transport")
+	errNoGreeting = &config.Unavailable{Cause: "the process that accepted the connection does not offer a link"}
+	errUnsettled  = errors.New("the server is stopped or out of RDMA's reach, and its first bytes may carry a greeting that only this connection can take off; read one byte first, or dial again")
 )
 
 // expectGreeting puts a greeted round the dialer's connection. isPlain is called if the
@@ -104,7 +108,7 @@ func hasInput(fd uintptr, n int) bool {
 	return err == nil && int(int32(have)) >= n
 }
 
-// await is take, with a wait that no deadline of the program's ends.
+// await is take, with a wait that no deadline of the program's ends. Close does end it.
 func (g *greeted) await(limit time.Duration) (over bool) {
 	for start := time.Now(); ; {
 		late := time.Since(start) >= limit
@@ -114,7 +118,7 @@ func (g *greeted) await(limit time.Duration) (over bool) {
 			}
 		})
 		if over || late || closed != nil {
-			return over
+			return over || closed != nil
 		}
 	}
 }
@@ -154,7 +158,7 @@ func (g *greeted) ask(r *request) bool {
 		return false
 	}
 	if !g.await(greetingWait) {
-		_ = g.settle() // if it fails, the pairing goes on waiting for the greeting
+		_ = g.settleWithin(0) // if it fails, the pairing goes on waiting for the greeting
 	}
 	return true
 }
@@ -165,30 +169,49 @@ func (g *greeted) unsent() (n int) {
 }
 
 // settle takes the greeting, or sees to it that none comes.
-func (g *greeted) settle() error { return g.settleBy(g.withdraw) }
+func (g *greeted) settle() error { return g.settleWithin(settleWait) }
 
-func (g *greeted) settleBy(withdraw func() error) error {
-	if g.await(0) {
-		return nil
+// settleWithin makes one try even with no time.
+func (g *greeted) settleWithin(limit time.Duration) error {
+	end := time.Now().Add(limit)
+	for pause := time.Duration(0); !g.await(pause); pause = drainWait {
+		dueBy, err := g.withdrawOnce()
+		if err == nil && (g.await(min(time.Until(dueBy), max(limit, greetingWait))) || !time.Now().Before(dueBy)) {
+			return nil
+		}
+		if time.Now().After(end) && !g.await(0) {
+			return errUnsettled
+		}
 	}
-	switch err := withdraw(); {
-	case err == nil:
-		// Whoever can write a directory can put back a claim that the acceptor has taken.
-		g.await(0)
+	return nil
+}
+
+// withdrawOnce returns the time by which any greeting will have come. Our own Reads go on
+// looking for one, unless the acceptor is known to have sent none.
+func (g *greeted) withdrawOnce() (time.Time, error) {
+	g.settling.Lock()
+	defer g.settling.Unlock()
+	if !g.dueBy.IsZero() {
+		return g.dueBy, nil
+	}
+	wait, err := g.withdraw()
+	if err != nil {
+		return time.Time{}, err
+	}
+	g.dueBy = time.Now().Add(wait)
+	// Whoever can write a directory can put back a claim that the acceptor has taken.
+	if wait == 0 && !g.await(0) {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.giveUp(errWithdrawn)
-	case errors.Is(err, errGreetingSent) && g.await(greetingWait), g.await(0):
-	default:
-		return errUnsettled
 	}
-	return nil
+	return g.dueBy, nil
 }
 
 // CloseRead settles first. Once both directions are shut down, a greeting would draw a
 // reset from our kernel.
 func (g *greeted) CloseRead() error {
-	_ = g.settle() // if it fails, a greeting comes only with bytes that draw one anyway
+	_ = g.settleWithin(0) // if it fails, a greeting comes only with bytes that draw one anyway
 	return g.Anchor.CloseRead()
 }
 
@@ -197,7 +220,9 @@ func (g *greeted) Close() error {
 	switch {
 	case !g.pending.Load() || g.await(0):
 	case g.exposed.Load() || g.asked.Load():
-		_ = g.settle() // there is nobody to tell
+		if g.settleWithin(0) != nil {
+			_, _ = g.Anchor.CloseWrite(), g.Anchor.CloseRead() // so a greeting draws a reset, heir or not
+		}
 	case g.dropClaim != nil:
 		g.dropClaim()
 	}
@@ -212,33 +237,16 @@ type greetedRaw struct {
 	g *greeted
 }
 
-// Control settles first, since f may read the socket or copy it. That fails if the listener
-// cannot be reached. f may only want to set an option, so it runs all the same. But a copy
-// that it makes, or a byte that it reads, then costs the connection: that may be a greeting.
-func (r greetedRaw) Control(f func(fd uintptr)) (err error) {
+// Control settles first, since f may read the socket or hand it on.
+func (r greetedRaw) Control(f func(fd uintptr)) error {
 	g := r.g
-	g.exposed.Store(true)
-	g.lent.Do(func() { _ = g.settleBy(g.hasten) })
-	closed := r.RawConn.Control(func(fd uintptr) {
-		g.take(fd)
-		f(fd)
-		if g.wasPassedBy() || !g.take(fd) && host.HasCopy(int(fd)) && !g.take(fd) {
-			host.Dissolve(fd)
-			err = errUnsettled
-		}
-	})
-	return cmp.Or(closed, err)
-}
-
-// wasPassedBy reports whether the socket has been read while a greeting was pending.
-func (g *greeted) wasPassedBy() bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !g.pending.Load() {
-		return false
+	if !g.await(0) && !g.hastened.Swap(true) {
+		g.hasten()
 	}
-	at, err := host.TCPOffsets(g.socket, true)
-	return err == nil && at.Read > 0
+	if err := g.settle(); err != nil {
+		return err
+	}
+	return r.RawConn.Control(f)
 }
 
 func (r greetedRaw) Write(f func(fd uintptr) bool) error {
@@ -255,7 +263,7 @@ func (r greetedRaw) Read(f func(fd uintptr) bool) error {
 		}
 		empty, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 		if err != nil {
-			return r.g.settle() == nil && f(fd)
+			return r.g.settleWithin(0) == nil && f(fd)
 		}
 		defer unix.Close(empty[0])
 		defer unix.Close(empty[1])

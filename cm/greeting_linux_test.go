@@ -5,11 +5,13 @@ import (
 	"io"
 	"net"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -49,19 +51,35 @@ func TestGreetingThatTheDialerDidNotAskForDrawsNoReset(t *testing.T) {
 	}
 }
 
-func TestReadInsideControlThatCannotBeSettledIsAnError(t *testing.T) {
+func TestDescriptorIsNotGivenOutWhileAGreetingMayCome(t *testing.T) {
+	t.Parallel()
 	dialer, acceptor := greetingPair(t)
-	dialer.hasten = func() error { return errNotOurs }
+	dialer.hasten = func() {}
+	dialer.withdraw = func() (time.Duration, error) { return 0, rdmacm.ErrNoAnswer }
 	raw, err := dialer.SyscallConn()
 	require.NoError(t, err)
-	require.NoError(t, raw.Control(func(uintptr) {}))
-	require.ErrorIs(t, raw.Control(func(fd uintptr) {
-		acceptor.greetNow()
-		testenv.Eventually(t, func() error {
-			_, err := unix.Read(int(fd), make([]byte, 1))
-			return err
-		})
-	}), errUnsettled)
+	require.ErrorIs(t, raw.Control(func(uintptr) { t.Error("the callback has run") }), errUnsettled)
+
+	t.Log("the connection is as it was")
+	_, err = acceptor.Write([]byte{1})
+	require.NoError(t, errors.Join(err, acceptor.Close()))
+	got := make([]byte, 100)
+	require.NoError(t, raw.Control(func(fd uintptr) {
+		n, err := unix.Read(int(fd), got)
+		require.NoError(t, err)
+		require.Equal(t, []byte{1}, got[:n])
+	}))
+}
+
+func TestGreetingThatComesLaterThanItWasDueIsStillTakenOff(t *testing.T) {
+	dialer, acceptor := greetingPair(t)
+	dialer.withdraw = func() (time.Duration, error) { return time.Millisecond, nil }
+	require.NoError(t, dialer.settle())
+	_, err := acceptor.Write([]byte{1})
+	require.NoError(t, errors.Join(err, acceptor.Close()))
+	got, err := io.ReadAll(dialer)
+	require.NoError(t, err)
+	require.Equal(t, []byte{1}, got)
 }
 
 func TestQuietAcceptorThatHalfClosesSendsOnlyItsFIN(t *testing.T) {

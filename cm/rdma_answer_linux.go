@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
-	"io"
 	"net/netip"
 	"sync"
 	"time"
@@ -28,8 +27,9 @@ type askers struct {
 	mu                 sync.Mutex // makes one step of a look at these and a change
 	withdrawn, granted cache[netip.AddrPort, bool]
 	due                map[netip.AddrPort]*greeter // accepted here, and yet to greet
+	port, afterPort    *rdmacm.Listener            // nil unless we hold them
+	floor              time.Time                   // no withdrawal from before then is known
 	consulted          *host.UnixListener          // from the first question until the port is given up
-	hearing            bool                        // we hold the port, or wait for an adapter to hold it on
 	holderSilentUntil  time.Time
 }
 
@@ -40,10 +40,13 @@ const (
 	notAsked verdict = iota
 	hasWithdrawn
 	mayGreet
+	tooOld
 )
 
 // consultWait is how long a process waits for the one that holds the port.
 const consultWait = 200 * time.Millisecond
+
+var errOlderThanPort = &config.Unavailable{Cause: "the connection was made before this server had its RDMA port"}
 
 var errUnasked = &config.Unavailable{
 	Cause:  "the client's address has not asked for RDMA",
@@ -64,20 +67,10 @@ func (k *askers) mayHaveAsked(from netip.Addr) bool {
 // answer deals with a request on the listener's RDMA port, if that is about anchored
 // connections, and reports whether it was. It does not block.
 func (k *askers) answer(r *rdmacm.Request, bound host.Bound, cfg *config.Config) bool {
-	from := plain(r.Remote().Addr())
-	if port, ok := bytes.CutPrefix(r.Data, []byte(withdrawal)); ok && len(port) >= 3 {
-		dialer := netip.AddrPortFrom(from, binary.BigEndian.Uint16(port))
-		reply := func() { r.RejectWith([]byte(k.withdraw(dialer))) }
-		if g := k.takeDue(dialer); g != nil && port[2] == greetFirst {
-			go func() {
-				g.greetNow()
-				reply()
-			}()
-		} else {
-			reply()
-		}
+	if k.answerClaim(r) {
 		return true
 	}
+	from := plain(r.Remote().Addr())
 	if !bytes.HasPrefix(r.Data, []byte(question[:len(answer)])) {
 		return false
 	}
@@ -95,6 +88,34 @@ func (k *askers) answer(r *rdmacm.Request, bound host.Bound, cfg *config.Config)
 	return true
 }
 
+// answerClaim is answer for a request about one connection.
+func (k *askers) answerClaim(r *rdmacm.Request) bool {
+	if len(r.Data) < len(withdrawal)+2 {
+		return false
+	}
+	dialer := netip.AddrPortFrom(plain(r.Remote().Addr()), binary.BigEndian.Uint16(r.Data[len(withdrawal):]))
+	switch string(r.Data[:len(withdrawal)]) {
+	case withdrawal:
+		r.RejectWith(k.withdraw(dialer))
+	case greetNow:
+		k.mu.Lock()
+		g := k.due[dialer]
+		k.mu.Unlock()
+		go func() {
+			if g != nil {
+				g.greetNow()
+			}
+			k.mu.Lock()
+			reply := k.reply(dialer)
+			k.mu.Unlock()
+			r.RejectWith(reply)
+		}()
+	default:
+		return false
+	}
+	return true
+}
+
 func (k *askers) addDue(dialer netip.AddrPort, g *greeter) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -104,62 +125,96 @@ func (k *askers) addDue(dialer netip.AddrPort, g *greeter) {
 	k.due[plainAddr(dialer)] = g
 }
 
-func (k *askers) takeDue(dialer netip.AddrPort) *greeter {
+func (k *askers) removeDue(dialer netip.AddrPort) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	g := k.due[plainAddr(dialer)]
 	delete(k.due, plainAddr(dialer))
-	return g
+	if len(k.due) == 0 && k.afterPort != nil {
+		go k.afterPort.Close()
+		k.afterPort = nil
+	}
 }
 
-func (k *askers) withdraw(dialer netip.AddrPort) (reply string) {
+// hearingSince returns the time from which we know of every withdrawal, and whether there is
+// one. The caller holds mu, as for reply.
+func (k *askers) hearingSince() (time.Time, bool) {
+	switch {
+	case k.port == nil || k.port.Err() != nil:
+		return k.floor, k.afterPort != nil
+	case k.port.Since().After(k.floor):
+		return k.port.Since(), true
+	}
+	return k.floor, true
+}
+
+func (k *askers) reply(dialer netip.AddrPort) []byte {
+	if k.granted.get(dialer) {
+		return []byte(oneHasGone)
+	}
+	var heard time.Duration
+	if since, hearing := k.hearingSince(); hearing {
+		heard = time.Since(since)
+	}
+	return binary.BigEndian.AppendUint64([]byte(noneHasGone), uint64(heard.Milliseconds()))
+}
+
+func (k *askers) withdraw(dialer netip.AddrPort) (reply []byte) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.granted.get(dialer) {
-		return oneHasGone
+	reply = k.reply(dialer)
+	if k.withdrawn.full() {
+		k.floor = time.Now() // some are about to be forgotten
 	}
-	if !k.withdrawn.get(dialer) && k.withdrawn.full() {
-		return refusal // to forget an earlier one would break our word
-	}
-	k.withdrawn.forget(dialer) // so that the put has room
 	k.withdrawn.put(dialer, true, 2*claimLife)
-	return noneWillGo
+	return reply
 }
 
 // judge is asked once for each connection, just before its greeting would go.
-func (k *askers) judge(dialer netip.AddrPort) verdict {
+func (k *askers) judge(dialer netip.AddrPort, made time.Time) verdict {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	since, hearing := k.hearingSince()
 	switch {
 	case k.withdrawn.get(dialer):
 		k.withdrawn.forget(dialer)
 		return hasWithdrawn
-	case !k.asked.get(dialer.Addr()):
+	case !hearing || !k.asked.get(dialer.Addr()):
 		return notAsked
+	case made.Add(ageSlack).Before(since):
+		return tooOld
 	}
-	k.granted.put(dialer, true, waitFor)
+	k.granted.put(dialer, true, settleWait)
 	return mayGreet
 }
 
-// takeClaim is a [greeter]'s.
-func (k *askers) takeClaim(dialer netip.AddrPort) error {
+// takeClaim is a [greeter]'s, for a connection that was made at that time.
+func (k *askers) takeClaim(dialer netip.AddrPort, made time.Time) error {
+	defer k.removeDue(dialer)
 	dialer = plainAddr(dialer)
-	k.takeDue(dialer)
-	v := k.consult(dialer)
+	v := k.judge(dialer, made)
 	if v == notAsked {
-		v = k.judge(dialer) // we hold the port, or did when the dialer asked
+		v = k.consult(dialer, made)
 	}
 	switch v {
 	case mayGreet:
 		return nil
 	case hasWithdrawn:
 		return errWithdrawn
+	case tooOld:
+		return errOlderThanPort
 	}
 	return errUnasked
 }
 
+// A consultation names a connection by its dialer, and by when it was made.
+type consultation struct {
+	Addr      [16]byte
+	Port      uint16
+	UnixMilli int64
+}
+
 // consult asks the process that holds the port, if that is another of our user's or of root's.
-func (k *askers) consult(dialer netip.AddrPort) verdict {
+func (k *askers) consult(dialer netip.AddrPort, made time.Time) verdict {
 	k.mu.Lock()
 	needless := k.consulted != nil || time.Now().Before(k.holderSilentUntil)
 	k.mu.Unlock()
@@ -174,8 +229,8 @@ func (k *askers) consult(dialer netip.AddrPort) verdict {
 	if !isColleague(c) {
 		return notAsked
 	}
-	address, v := dialer.Addr().As16(), []byte{notAsked}
-	_, _ = c.Write(binary.BigEndian.AppendUint16(address[:], dialer.Port())) // if this fails, so does the read
+	v := []byte{notAsked}
+	_ = binary.Write(c, binary.BigEndian, consultation{dialer.Addr().As16(), dialer.Port(), made.UnixMilli()}) // if this fails, so does the read
 	if _, err := c.Read(v); err != nil {
 		k.mu.Lock()
 		defer k.mu.Unlock()
@@ -190,20 +245,47 @@ func isColleague(c *host.UnixConn) bool {
 	return err == nil && host.IsOwnerOrRoot(cred.Uid) && c.SetDeadline(time.Now().Add(consultWait)) == nil
 }
 
-func (k *askers) setHearing(hearing bool) {
+// hearAt says that we hold the listener's RDMA port, or wait for an adapter to hold it on.
+func (k *askers) hearAt(port *rdmacm.Listener) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.hearing = hearing
-	if !hearing && k.consulted != nil {
+	k.port = port
+}
+
+// leavePort comes before that port is closed. Connections that have yet to greet keep the
+// after-port, or stay on TCP if that is taken.
+func (k *askers) leavePort(bound host.Bound, cfg *config.Config) {
+	k.mu.Lock()
+	needed := len(k.due) > 0
+	k.mu.Unlock()
+	var after *rdmacm.Listener
+	if needed {
+		at := netip.AddrPortFrom(bound.Addr.Addr(), afterPort(bound.Addr.Port()))
+		after, _ = rdmacm.Listen(at, rdmacm.ListenOptions{Config: cfg, V6Only: bound.V6Only, Handle: func(r *rdmacm.Request) {
+			if !k.answerClaim(r) {
+				r.Reject(config.RefusedClosed)
+			}
+		}})
+	}
+	k.mu.Lock()
+	if since, hearing := k.hearingSince(); hearing {
+		k.floor = since
+	} else {
+		k.floor = time.Now()
+	}
+	k.port, k.afterPort = nil, after
+	if k.consulted != nil {
 		k.consulted.Close()
 		k.consulted = nil
 	}
+	k.mu.Unlock()
+	k.removeDue(netip.AddrPort{}) // the last may have greeted meanwhile
 }
 
 func (k *askers) takeName() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.hearing && k.consulted == nil {
+	if k.port != nil && k.consulted == nil {
 		if l, err := k.ns.ListenUnix(k.name); err == nil { // otherwise the others stay on TCP
 			k.consulted = l
 			go k.serve(l)
@@ -217,11 +299,10 @@ func (k *askers) serve(l *host.UnixListener) {
 		if err != nil {
 			return
 		}
-		var b [18]byte
-		if isColleague(c) {
-			if _, err := io.ReadFull(c, b[:]); err == nil {
-				_, _ = c.Write([]byte{k.judge(netip.AddrPortFrom(netip.AddrFrom16([16]byte(b[:])).Unmap(), binary.BigEndian.Uint16(b[16:])))})
-			}
+		var q consultation
+		if isColleague(c) && binary.Read(c, binary.BigEndian, &q) == nil {
+			made := time.Now().Add(-time.Since(time.UnixMilli(q.UnixMilli))) // by the monotonic clock
+			_, _ = c.Write([]byte{k.judge(netip.AddrPortFrom(netip.AddrFrom16(q.Addr).Unmap(), q.Port), made)})
 		}
 		c.Close()
 	}

@@ -2,11 +2,8 @@ package cm
 
 import (
 	"bytes"
-	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"net/netip"
 	"sync"
 	"time"
@@ -25,13 +22,7 @@ const (
 	// One that takes anchored connections replies with answer and its version.
 	question, answer = "sdpq\x03", "sdpa"
 
-	// withdrawal and a TCP port ask for no greeting on that connection. With greetFirst
-	// behind them, one goes at once if it can.
-	withdrawal             = "sdpw\x03"
-	noneWillGo, oneHasGone = "sdp-", "sdp+"
-	greetFirst             = 1
-
-	// Others of ours reject either as malformed, with refusal.
+	// Others of ours reject it as malformed, with refusal.
 	refusal = "sdpn"
 )
 
@@ -50,8 +41,6 @@ const (
 	// after this many in a second, and only for that second.
 	refusalsPerSecond = 16
 )
-
-var errNotOurs = &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: unix.ECONNREFUSED}
 
 // questions is what this process knows of listeners on other hosts.
 var questions = questionTable{ask: askListener}
@@ -200,20 +189,5 @@ func askListener(ctx context.Context, source netip.Addr, remote netip.AddrPort) 
 	case bytes.HasPrefix(reply, []byte(refusal)) && len(reply) > len(refusal):
 		return config.Refusal(reply[len(refusal)])
 	}
-	return errNotOurs
-}
-
-// withdrawRDMA is a [greeted]'s withdraw.
-func withdrawRDMA(a anchor, flag byte) error {
-	ctx, cancel := context.WithTimeout(context.Background(), max(a.cfg.HandshakeTimeout, greetingWait))
-	defer cancel()
-	request := append(binary.BigEndian.AppendUint16([]byte(withdrawal), a.local.Port()), flag)
-	reply, err := rdmacm.Ask(ctx, spareEnd(a.local.Addr(), a.remote.Addr()), host.IndexZone(a.remote), request)
-	switch {
-	case bytes.HasPrefix(reply, []byte(noneWillGo)):
-		return nil
-	case bytes.HasPrefix(reply, []byte(oneHasGone)):
-		return errGreetingSent
-	}
-	return fmt.Errorf("the listener has not said: %w", cmp.Or(err, error(errNotOurs)))
+	return rdmacm.ErrNotOurs
 }

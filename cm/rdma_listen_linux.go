@@ -44,13 +44,12 @@ func listenRDMA(bound host.Bound, cfg *config.Config, q *Queue, k *askers) (*rdm
 		return nil, cmp.Or(rdmacm.Check(), rdmacm.ErrLoopback)
 	}
 	l := &rdmaListener{bound: bound, cfg: cfg, queue: q, askers: k, perPeer: map[netip.Addr]int{}, streams: map[*sdp.Conn]struct{}{}}
-	k.setHearing(true)
 	var err error
 	l.port, err = rdmacm.Listen(bound.Addr, rdmacm.ListenOptions{Config: cfg, V6Only: bound.V6Only, AwaitAdapter: cfg.Fallback, Handle: l.request})
 	if err != nil {
-		k.setHearing(false)
 		return nil, err
 	}
+	k.hearAt(l.port)
 	return l, nil
 }
 
@@ -63,8 +62,8 @@ func (l *rdmaListener) close() {
 	for s := range streams {
 		go s.Abort()
 	}
+	l.askers.leavePort(l.bound, l.cfg)
 	_ = l.port.Close() // which cannot fail
-	l.askers.setHearing(false)
 }
 
 // request must not block.

@@ -37,20 +37,29 @@ const (
 // rdmaEnds is an anchor between two hosts that have RDMA.
 type rdmaEnds struct{ anchor }
 
-// newRDMADialer is for a connection to the listener that answered at dialed.
-func newRDMADialer(a anchor, dialed netip.AddrPort) *pairing {
+// newRDMADialer is for a connection to the listener that answered at dialed. Its dial began
+// at that time.
+func newRDMADialer(a anchor, dialed netip.AddrPort, began time.Time) *pairing {
 	p := &pairing{anchor: a, transport: config.RDMA, dialed: true, way: &rdmaDialer{rdmaEnds{a}}}
-	g := p.expectGreeting(nil, func() { questions.answered.forget(dialed) }) // the next dial must ask again
-	g.withdraw = func() error { return withdrawRDMA(a, 0) }
-	g.hasten = func() error { return withdrawRDMA(a, greetFirst) }
+	askAgain := func() { questions.answered.forget(dialed) }
+	g := p.expectGreeting(nil, askAgain)
+	claim := rdmaClaim{a, g, began, time.Now()}
+	g.hasten = claim.hasten
+	g.withdraw = func() (time.Duration, error) {
+		wait, err := claim.withdraw()
+		if wait > 0 || err != nil {
+			askAgain()
+		}
+		return wait, err
+	}
 	return p
 }
 
 func newRDMAAcceptor(a anchor, k *askers) *pairing {
 	p := &pairing{anchor: a, transport: config.RDMA, way: &rdmaAcceptor{rdmaEnds: rdmaEnds{a}}}
-	g := p.offerGreeting(nil, func() error { return k.takeClaim(a.remote) })
+	g := p.offerGreeting(nil, func() error { return k.takeClaim(a.remote, host.SilentSince(a.socket)) })
 	g.missed = func(why error) {
-		k.takeDue(a.remote)
+		k.removeDue(a.remote)
 		p.noGreeting(why)
 	}
 	k.addDue(a.remote, g)
@@ -89,10 +98,12 @@ func bindingOf(e *rdmacm.Endpoint, dialed bool) []byte {
 	return slices.Concat(theirs, ours)
 }
 
-// spareEnd is an RDMA address from which to connect. Its port is above TCP's usual
-// ephemeral ones, whose numbers listeners and waiting dialers need.
+// firstSpare is above TCP's usual ephemeral ports, whose numbers listeners and waiting
+// dialers need.
+const firstSpare = 61000
+
+// spareEnd is an RDMA address from which to connect.
 func spareEnd(source, to netip.Addr) netip.AddrPort {
-	const first = 61000
 	switch {
 	case source.IsValid():
 	case to.Is4():
@@ -103,7 +114,7 @@ func spareEnd(source, to netip.Addr) netip.AddrPort {
 	if source.IsLinkLocalUnicast() && source.Zone() == "" {
 		source = source.WithZone(to.Zone())
 	}
-	return host.IndexZone(netip.AddrPortFrom(source, uint16(first+rand.N(1<<16-first))))
+	return host.IndexZone(netip.AddrPortFrom(source, uint16(firstSpare+rand.N(1<<16-firstSpare))))
 }
 
 // rdmaAcceptor is the acceptor's way to RDMA.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -110,6 +111,17 @@ func offsetsOf(info *unix.TCPInfo, unread, unacked uint64, dialed bool) Offsets 
 	}
 	at.Read = at.Arrived - unread
 	return at
+}
+
+// SilentSince returns about when a connection last sent data, or else when it was made. It
+// returns the zero time if the kernel does not say.
+func SilentSince(socket syscall.RawConn) (since time.Time) {
+	_ = socket.Control(func(fd uintptr) {
+		if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			since = time.Now().Add(-time.Duration(info.Last_data_sent) * time.Millisecond)
+		}
+	})
+	return since
 }
 
 // Linger returns what SetLinger was given for a socket, or -1.

@@ -5,11 +5,13 @@ package fault
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
@@ -95,6 +97,21 @@ var handOvers = map[string]func(c net.Conn) (*os.File, error){
 	"dup": func(c net.Conn) (*os.File, error) {
 		fd, err := host.Duplicate(c.(syscall.Conn))
 		return os.NewFile(uintptr(fd), "heir"), err
+	},
+	"SCM_RIGHTS": func(c net.Conn) (*os.File, error) {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer unix.Close(pair[0])
+		defer unix.Close(pair[1])
+		raw, _ := c.(syscall.Conn).SyscallConn() // fails only for a nil connection
+		if err := host.Control(raw, func(fd int) error { return unix.Sendmsg(pair[0], nil, unix.UnixRights(fd), nil, 0) }); err != nil {
+			return nil, err
+		}
+		rights := make([]byte, unix.CmsgSpace(4))
+		_, _, _, _, err = unix.Recvmsg(pair[1], nil, rights, unix.MSG_CMSG_CLOEXEC)
+		return os.NewFile(uintptr(binary.NativeEndian.Uint32(rights[unix.CmsgLen(0):])), "heir"), err
 	},
 }
 
@@ -197,21 +214,65 @@ func TestRDMADialerThatSetsAnOptionMoves(t *testing.T) {
 	testnet.MoveUp(t, c, accepted)
 }
 
-func TestRDMAHeirGetsNoGreetingOnceTheListenerHasClosed(t *testing.T) {
+func TestHeirOfADialerGetsTheStreamOnceTheListenerHasClosed(t *testing.T) {
+	onGreetedPaths(t, func(t *testing.T, s site) {
+		for how := range handOvers {
+			for _, after := range []string{"nothing", "a successor", "an heir at the server"} {
+				t.Log(how, "with", after)
+				l, address := s.listen(false)
+				c, accepted := s.dial(address), testnet.Accept(t, l)
+				require.NoError(t, l.Close())
+				switch next := s; after {
+				case "a successor":
+					next.address = l.Addr().String()
+					next.listen(false)
+				case "an heir at the server":
+					heir := heirOf(t, accepted, "File")
+					deliver(t, heir, heirOf(t, c, how), someBytes)
+					continue
+				}
+				deliver(t, accepted, heirOf(t, c, how), someBytes)
+			}
+		}
+	})
+}
+
+func TestRDMAServerThatListensNoMoreLeavesItsPortAndMoves(t *testing.T) {
 	l := testnet.Listen(t, testenv.AnchoredRDMA)
 	c, accepted := testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String()), testnet.Accept(t, l)
 	require.NoError(t, l.Close())
-	raw, err := c.(syscall.Conn).SyscallConn()
+	successor, err := sdpnet.Listen("rdma", l.Addr().String())
 	require.NoError(t, err)
-	require.NoError(t, raw.Control(func(uintptr) {}))
-	heir := -1
-	require.Error(t, raw.Control(func(fd uintptr) { heir, _ = unix.Dup(int(fd)) }))
-	defer unix.Close(heir)
-	require.NoError(t, c.Close())
-	_, _ = accepted.Write(someBytes)
-	_, err = unix.Read(heir, make([]byte, 100))
-	require.Error(t, err)
-	require.NotErrorIs(t, err, unix.EAGAIN)
+	defer successor.Close()
+	testnet.MoveUp(t, c, accepted)
+}
+
+func TestRDMASuccessorDoesNotGreetADialerThatHasWithdrawn(t *testing.T) {
+	l := testnet.Listen(t, testenv.AnchoredRDMA)
+	heir := heirOf(t, testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String()), "File")
+	file, err := l.(interface{ File() (*os.File, error) }).File()
+	require.NoError(t, err)
+	defer file.Close()
+	require.NoError(t, l.Close())
+	inherited, err := net.FileListener(file)
+	require.NoError(t, err)
+	_, options := testnet.Ours(testenv.AnchoredRDMA)
+	successor, err := (&sdpnet.ListenConfig{Options: options}).Upgrade(inherited.(*net.TCPListener))
+	require.NoError(t, err)
+	defer successor.Close()
+	// This dial asks the successor, from the same address.
+	c := testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String())
+	deliver(t, testnet.Accept(t, successor), heir, someBytes)
+	testnet.MoveUp(t, c, testnet.Accept(t, successor))
+}
+
+func TestClaimThatAStrangerRemovesCostsOnlyTheFastPath(t *testing.T) {
+	t.Parallel()
+	s, _, _ := directorySite(t)
+	l, address := s.listen(false)
+	c, accepted := s.dial(address), testnet.Accept(t, l)
+	require.NoError(t, os.Remove(filepath.Join(s.options.Rendezvous, c.LocalAddr().String())))
+	deliver(t, accepted, heirOf(t, c, "dup"), someBytes)
 }
 
 func TestHeirOfADialerToAPlainServerGetsTheStream(t *testing.T) {

@@ -47,7 +47,8 @@ type Listener struct {
 	scope   Scope
 	options ListenOptions
 	failure atomic.Pointer[error]
-	pending atomic.Bool // a goroutine is on its way to refresh
+	opened  atomic.Pointer[time.Time] // its newest endpoint
+	pending atomic.Bool               // a goroutine is on its way to refresh
 
 	mu        sync.Mutex
 	addr      netip.AddrPort
@@ -61,6 +62,7 @@ type Listener struct {
 // for a wildcard.
 func Listen(addr netip.AddrPort, options ListenOptions) (*Listener, error) {
 	l := &Listener{scope: CurrentScope(), options: options, addr: addr, endpoints: map[netip.Addr]*Endpoint{}}
+	l.opened.Store(new(time.Now()))
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.refresh(0)
@@ -84,6 +86,10 @@ func (l *Listener) Addr() netip.AddrPort {
 
 // Err returns why the listener is serving no adapter at present, or nil.
 func (l *Listener) Err() error { return *l.failure.Load() }
+
+// Since returns the time from which the listener has had every request for its port. It
+// means nothing while Err is set.
+func (l *Listener) Since() time.Time { return *l.opened.Load() }
 
 // Close frees the port. Requests that were handed out stay valid.
 func (l *Listener) Close() error {
@@ -213,6 +219,7 @@ func (l *Listener) open(a netip.Addr) error {
 		return err
 	}
 	l.endpoints[a] = e
+	l.opened.Store(new(time.Now()))
 	l.addr = netip.AddrPortFrom(l.addr.Addr(), e.Local().Port())
 	return nil
 }
