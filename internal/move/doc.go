@@ -67,5 +67,5 @@
 // Three cases end in a reset where TCP might have gone on: an heir's bytes cannot go back,
 // a process exits while repeats of bytes that it has read are on their way, or it exits
 // while a failed link's bytes are owed. Bytes that are unread when their link fails cannot
-// go back, so no epoll is woken for them; package stream then gives the event Stranded.
+// go back, so package stream wakes the program's epoll itself, or gives the event Stranded.
 package move

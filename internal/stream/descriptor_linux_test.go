@@ -228,16 +228,3 @@ func TestLinkThatEndsUnderAWriteOnTheAnchorIsReplaced(t *testing.T) {
 	r.link(0).Break()
 	eventually(t, "room for a new link", func() bool { return state(s).MayAttach() })
 }
-
-func TestBytesThatCannotGoBackWakeAnEpollWithAnError(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, "remote", nil)
-	putOnLink(t, r, []byte{1})
-	s := r.ends[1]
-	s.mu.Lock()
-	s.policy.readAtInvite = s.leg.Counters().BytesReceived // as if that byte had begun the run
-	s.mu.Unlock()
-	r.link(0).Break()
-	eventually(t, "an event", func() bool { return host.Poll(s.socket, unix.POLLIN) != 0 })
-	together(t, func() error { return errors.Join(expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET)) })
-}

@@ -163,9 +163,10 @@ func (s *Stream) takeNews() {
 			s.release()
 		}
 		if s.machine == before {
-			return
+			break
 		}
 	}
+	s.tendStranded()
 }
 
 func (s *Stream) hearLink() {
@@ -200,7 +201,6 @@ func (s *Stream) hearLink() {
 	default:
 		s.recordFailure(news.Err)
 		s.feed(move.LinkFailed, 0)
-		s.watchStranded()
 	}
 }
 

@@ -2,8 +2,6 @@ package stream
 
 import (
 	"crypto/rand"
-	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
@@ -34,9 +32,6 @@ const (
 	// less than a twentieth of its time.
 	firstPause = 250 * time.Millisecond
 	lastPause  = 5 * time.Minute
-
-	// strandedAfter is how long bytes that cannot go back may lie with the anchor silent.
-	strandedAfter = 10 * time.Second
 
 	// answerWait is how long a call waits for the peer's process to answer a note.
 	answerWait = 50 * time.Millisecond
@@ -167,27 +162,6 @@ func (s *Stream) onBytesLying() {
 		s.recordOwnRecall()
 	}
 	s.feed(move.Lay, 0)
-}
-
-var errStranded = fmt.Errorf("the link failed with bytes that the descriptor cannot show: %w", syscall.ECONNRESET)
-
-// watchStranded is for bytes that are unread on a link which has failed. If no Read has taken
-// any of their run, the program may be waiting in its own epoll, where only an error can wake it.
-func (s *Stream) watchStranded() {
-	if s.unread == 0 || !s.exposure.exposed {
-		return
-	}
-	leg := s.leg
-	time.AfterFunc(strandedAfter, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		unread := s.leg == leg && leg.Counters().BytesReceived == s.policy.readAtInvite
-		if unread && s.machine.Life == move.Open && s.socket.waiting() == 0 && !s.socket.peerEnded() {
-			s.hold(errStranded)
-			s.feed(move.Stranded, 0)
-			s.review()
-		}
-	})
 }
 
 // awaitAnswer lets Reads go on if the peer is slow to answer a recall.

@@ -39,6 +39,10 @@ func offer([]byte, func(uintptr) bool) (outcome, error)      { return outcome{},
 func offerLink(*sdp.Leg, func(uintptr) bool) (outcome, bool) { return outcome{}, false }
 func offerLast(bool, func(uintptr) bool) (outcome, error)    { return outcome{}, errNoSubstitute }
 
+type stranded struct{}
+
+func (*Stream) tendStranded() {}
+
 type watch struct{}
 
 func (watch) start(socket, func()) error { return errors.ErrUnsupported }

@@ -46,6 +46,7 @@ type Stream struct {
 	reading, writing deadline
 	policy           policy
 	exposure         exposure
+	stranded         stranded
 	ending           ending
 	history          history
 }

@@ -1,0 +1,95 @@
+package stream
+
+import (
+	"errors"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
+)
+
+// epollOf returns a function that reports whether a program's own set wakes for s within a time.
+func epollOf(t *testing.T, s *Stream, events uint32) func(time.Duration) bool {
+	set, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	require.NoError(t, err)
+	t.Cleanup(func() { unix.Close(set) })
+	wish := unix.EpollEvent{Events: events, Fd: -7, Pad: 9}
+	require.NoError(t, host.Control(s.socket, func(fd int) error { return unix.EpollCtl(set, unix.EPOLL_CTL_ADD, fd, &wish) }))
+	return func(limit time.Duration) bool {
+		got := make([]unix.EpollEvent, 2)
+		n, err := unix.EpollWait(set, got, int(limit.Milliseconds()))
+		for errors.Is(err, unix.EINTR) {
+			n, err = unix.EpollWait(set, got, int(limit.Milliseconds()))
+		}
+		require.NoError(t, err)
+		for _, e := range got[:n] {
+			require.Equal(t, unix.EpollEvent{Events: unix.EPOLLIN, Fd: wish.Fd, Pad: wish.Pad}, e)
+		}
+		return n > 0
+	}
+}
+
+// strand leaves b unread on a link that has failed.
+func strand(t *testing.T, b []byte) *rig {
+	r := newRig(t, "remote", nil)
+	putOnLink(t, r, b)
+	r.link(0).Break()
+	return r
+}
+
+func TestStrandedBytesWakeTheProgramsOwnEpoll(t *testing.T) {
+	for _, events := range []uint32{unix.EPOLLIN, unix.EPOLLIN | unix.EPOLLET} {
+		r := strand(t, []byte{1, 2, 3})
+		s := r.ends[1]
+		wakes := epollOf(t, s, events)
+		for b := range byte(3) {
+			require.True(t, wakes(testenv.Patience()))
+			require.NoError(t, expect(s, []byte{b + 1}))
+		}
+		require.False(t, wakes(20*time.Millisecond), "nothing is left to read")
+		require.NoError(t, r.exchange())
+	}
+}
+
+func TestCloseTakesTheWakeUpBack(t *testing.T) {
+	s := strand(t, []byte{1}).ends[1]
+	wakes := epollOf(t, s, unix.EPOLLIN)
+	eventually(t, "the wake-up", func() bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.stranded.ringing
+	})
+	require.NoError(t, s.Close())
+	require.False(t, wakes(0))
+}
+
+// The first part needs a process in which no thread polls.
+func TestStrandedBytesEndInAnErrorOnlyForAProgramThatWaitsOnItsDescriptor(t *testing.T) {
+	slow, raw := strand(t, []byte{1}), strand(t, []byte{1})
+	epollOf(t, raw.ends[1], unix.EPOLLIN)
+	eventually(t, "a reset", func() bool { return state(raw.ends[1]).Broken })
+	together(t, func() error { return errors.Join(expect(raw.ends[1], []byte{1}), endsWith(raw.ends[1], syscall.ECONNRESET)) })
+
+	t.Log("a program that is merely slow")
+	require.False(t, state(slow.ends[1]).Broken)
+	require.NoError(t, errors.Join(expect(slow.ends[1], []byte{1}), slow.exchange()))
+}
+
+func TestStrandedBytesWakeAPollWithAnError(t *testing.T) {
+	t.Parallel()
+	s := strand(t, []byte{1}).ends[1]
+	require.NoError(t, host.Control(s.socket, func(fd int) error {
+		for {
+			if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(testenv.Patience().Milliseconds())); !errors.Is(err, unix.EINTR) {
+				require.Equal(t, 1, n)
+				return err
+			}
+		}
+	}))
+	together(t, func() error { return errors.Join(expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET)) })
+}
