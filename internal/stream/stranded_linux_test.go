@@ -73,7 +73,9 @@ func TestStrandedBytesEndInAnErrorOnlyForAProgramThatWaitsOnItsDescriptor(t *tes
 	slow, raw := strand(t, []byte{1}), strand(t, []byte{1})
 	epollOf(t, raw.ends[1], unix.EPOLLIN)
 	eventually(t, "a reset", func() bool { return state(raw.ends[1]).Broken })
-	together(t, func() error { return errors.Join(expect(raw.ends[1], []byte{1}), endsWith(raw.ends[1], syscall.ECONNRESET)) })
+	together(t, func() error {
+		return errors.Join(expect(raw.ends[1], []byte{1}), endsWith(raw.ends[1], syscall.ECONNRESET))
+	})
 
 	t.Log("a program that is merely slow")
 	require.False(t, state(slow.ends[1]).Broken)
