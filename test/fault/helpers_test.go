@@ -25,7 +25,7 @@ import (
 // machine is too slow for it.
 func TestMain(m *testing.M) {
 	if os.Getenv("SDPNET_TEST_ROLE") != "" || testenv.Slow() {
-		testenv.Main(m, map[string]testenv.Role{"peer": runPeer})
+		testenv.Main(m, map[string]testenv.Role{"peer": runPeer, testenv.PestRole: testenv.RunPest})
 	}
 	m.Run()
 }

@@ -39,7 +39,6 @@ type peer struct {
 	hoard    []int
 	squatter *squatter
 	relay    *relay
-	pest     pest
 	soak     *soakClient
 	pacer    *pacer
 	ballast  []byte
@@ -311,10 +310,8 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = filter(args[0], unix.SECCOMP_RET_KILL_PROCESS)
 	case "lock-future-memory":
 		err = unix.Mlockall(unix.MCL_FUTURE)
-	case "call":
-		err = p.pest.call(args[0], args[1], number(args[2]))
 	case "make-trunks":
-		return p.pest.makeTrunks(args[0], number(args[1])), nil
+		return makeTrunks(args[0], number(args[1])), nil
 	case "hold-quietly": // connections that the server need not accept
 		for i := 0; i < number(args[2]) && err == nil; i++ {
 			var c net.Conn

@@ -24,20 +24,20 @@ func TestConnectionsThatWaitForTheirPeerLeaveDescriptors(t *testing.T) {
 		client := startAs(t, limited)
 		client.do("limit", "descriptors", 1024)
 		client.do("hold-quietly", testnet.Auto, start(t).do("listen", testnet.Auto, "127.0.0.1:0"), size)
-		require.Less(t, len(entriesOf(client, "fd")), size+80)
+		require.Less(t, len(client.Entries("fd")), size+80)
 	})
 	t.Run("acceptor", func(t *testing.T) {
 		server, client := startAs(t, limited), start(t)
 		server.do("limit", "descriptors", 1024)
 		client.do("hold", testnet.Auto, server.serve(testnet.Auto, "127.0.0.1:0"), size)
-		require.Less(t, len(entriesOf(server, "fd")), size+80)
+		require.Less(t, len(server.Entries("fd")), size+80)
 	})
 	t.Run("directory", func(t *testing.T) {
 		n := newNode(t, sharedDirectory(t))
 		client := n.pod(1, 2).start(stranger, eager)
 		client.do("limit", "descriptors", 1024)
 		client.do("hold-quietly", testnet.Auto, n.pod(1, 3).start(stranger).do("listen", testnet.Auto, "10.88.1.3:0"), size)
-		require.Less(t, len(entriesOf(client, "fd")), size+80)
+		require.Less(t, len(client.Entries("fd")), size+80)
 	})
 }
 

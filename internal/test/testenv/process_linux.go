@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/stretchr/testify/require"
 )
 
 // Nobody is a user and group with no privileges.
@@ -135,6 +137,39 @@ func (p *Process) Release() {
 
 // PID returns the process's ID in the test's namespace.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Entries lists a folder of the process in /proc, such as "fd" or "task".
+func (p *Process) Entries(folder string) []os.DirEntry {
+	p.t.Helper()
+	entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/%s", p.PID(), folder))
+	require.NoError(p.t, err)
+	return entries
+}
+
+// SocketName waits until the process listens at a Unix socket whose name has that
+// prefix, and returns the name. It never returns another process's.
+func (p *Process) SocketName(prefix string) (name string) {
+	p.t.Helper()
+	const listening = "00010000"
+	Eventually(p.t, func() error {
+		own := make(map[string]bool)
+		for _, fd := range p.Entries("fd") {
+			target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%s", p.PID(), fd.Name())) // it may have been closed
+			own[target] = true
+		}
+		table, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", p.PID()))
+		require.NoError(p.t, err)
+		for line := range strings.Lines(string(table)) {
+			f := strings.Fields(line)
+			if len(f) == 8 && f[3] == listening && own["socket:["+f[6]+"]"] && strings.HasPrefix(f[7], prefix) {
+				name = f[7]
+				return nil
+			}
+		}
+		return fmt.Errorf("%s does not listen at %s", p.role, prefix)
+	})
+	return name
+}
 
 // Stderr returns the start of what the process has written to standard error.
 func (p *Process) Stderr() string {
