@@ -12,6 +12,8 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -188,6 +190,8 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		err = testnet.EchoUntilMoved(p.conn)
 	case "round-trip":
 		err = testnet.RoundTrip(p.conn, 1, number(args[0]))
+	case "round-trips":
+		err = carry(slices.Repeat([]net.Conn{p.conn}, number(args[0])), number(args[1]))
 	case "load":
 		p.load = startLoad(args[0])
 	case "requests":
@@ -294,6 +298,10 @@ func (p *peer) obey(command string, args []string) (answer any, err error) {
 		return measure()
 	case "cpu":
 		return cpuTime()
+	case "processors":
+		return fmt.Sprint(runtime.NumCPU(), runtime.GOMAXPROCS(0)), nil
+	case "spin":
+		err = spin(number(args[0]))
 	case "exhaust":
 		err = p.exhaust(number(args[0]))
 	case "limit":
