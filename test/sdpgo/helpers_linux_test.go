@@ -29,6 +29,9 @@ func TestMain(m *testing.M) {
 	if file := os.Getenv(totalsVariable); file != "" {
 		os.Exit(watch(file, os.Args[1:]))
 	}
+	if os.Getenv("SDPNET_TEST_ROLE") != "" {
+		testenv.Main(m, map[string]testenv.Role{"client": runClient, testenv.PestRole: testenv.RunPest})
+	}
 	testenv.AwaitFastPaths()
 	var err error
 	if bin, err = os.MkdirTemp("", "sdpgo"); err != nil {
@@ -58,6 +61,7 @@ func buildOnce(pkg string, command func(*testing.T) string) func(*testing.T) str
 var (
 	sdpgo = buildOnce("../../cmd/sdpgo", func(*testing.T) string { return "go" })
 	probe = buildOnce("./testdata/probe", sdpgo)
+	echo  = buildOnce("./testdata/echo", sdpgo)
 )
 
 func command(dir string, env []string, args ...string) *exec.Cmd {

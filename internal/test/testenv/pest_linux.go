@@ -39,8 +39,15 @@ func (p Pest) Idle(victim *Process, prefix string, n int) {
 // that prefix, and waits until one does block.
 func (p Pest) Plague(victim *Process, prefix string, n int) {
 	p.t.Helper()
-	name := victim.SocketName(prefix)
-	victim.Stop()
+	// Some sockets come and go, so only a stopped victim is sure to keep the one that is found.
+	var name string
+	Eventually(p.t, func() (err error) {
+		victim.Stop()
+		if name, err = victim.findSocket(listeningSocket, prefix); err != nil {
+			victim.Continue()
+		}
+		return err
+	})
 	p.Send(name, "linger", n)
 	p.Expect("done")
 	victim.Continue()
@@ -50,6 +57,16 @@ func (p Pest) Plague(victim *Process, prefix string, n int) {
 		}
 		return nil
 	})
+}
+
+// RequireRefused sends a descriptor whose close blocks to the victim's datagram socket
+// whose name has that prefix, and checks that the kernel does not deliver it.
+func (p Pest) RequireRefused(victim *Process, prefix string) {
+	p.t.Helper()
+	name, err := victim.findSocket(datagramSocket, prefix)
+	require.NoError(p.t, err)
+	p.Send(name, "datagram", 1)
+	p.Expect(unix.EPIPE.Error())
 }
 
 // RequireUnharmed checks that a pest's victim has few threads and descriptors.
@@ -82,9 +99,10 @@ func RunPest([]string) error {
 			return err
 		}
 		if err := p.call(name, how, n); err != nil {
-			return err
+			Say(err)
+		} else {
+			Say("done")
 		}
-		Say("done")
 	}
 	return nil
 }
@@ -116,13 +134,18 @@ func (p *pestState) lingering() (fd int, err error) {
 
 // call connects to a name n times, and never hangs up. With "linger" it sends such a socket
 // each time. The process there should be stopped meanwhile, so that its close is the last.
+// "datagram" is the same for a datagram socket.
 func (p *pestState) call(name, how string, n int) error {
+	kind := unix.SOCK_STREAM
+	if how == "datagram" {
+		kind = unix.SOCK_DGRAM
+	}
 	for i := range n {
-		c, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+		c, err := unix.Socket(unix.AF_UNIX, kind|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 		if err == nil {
 			err = unix.Connect(c, &unix.SockaddrUnix{Name: name})
 		}
-		if err == nil && how == "linger" {
+		if err == nil && how != "idle" {
 			var fd int
 			if fd, err = p.lingering(); err == nil {
 				// One descriptor or several, with an ordinary byte or an urgent one.
@@ -130,7 +153,9 @@ func (p *pestState) call(name, how string, n int) error {
 				if i%3 != 2 || unix.Sendmsg(c, []byte{'s'}, rights, nil, unix.MSG_OOB) != nil {
 					err = unix.Sendmsg(c, []byte{'s'}, rights, nil, 0)
 				}
-				unix.Close(fd)
+				if err == nil { // otherwise this close would be the last, and block
+					unix.Close(fd)
+				}
 			}
 		}
 		if err != nil {

@@ -3,6 +3,7 @@ package testenv
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -22,7 +23,9 @@ const Nobody = 65534
 // A Spec describes a process that runs the test binary in a role; see [Main].
 type Spec struct {
 	Role string
-	Args []string
+	// Program, if set, runs instead of the test binary. Role then only names it in messages.
+	Program string
+	Args    []string
 	// Env is added to the test's own environment.
 	Env []string
 	// UID, unless 0, is the user and group to run as. It needs root.
@@ -80,7 +83,7 @@ func (s Spec) Start(t testing.TB) *Process {
 	must(os.Remove(stderr.Name()))
 
 	// Another user can run this link, though not the build directory it leads to.
-	cmd := exec.Command("/proc/self/exe", s.Args...)
+	cmd := exec.Command(cmp.Or(s.Program, "/proc/self/exe"), s.Args...)
 	cmd.Dir = "/"
 	// A race build would otherwise sleep for a second on its way out.
 	cmd.Env = append(os.Environ(), roleVariable+"="+s.Role, "GORACE=atexit_sleep_ms=0 halt_on_error=1")
@@ -150,25 +153,36 @@ func (p *Process) Entries(folder string) []os.DirEntry {
 // prefix, and returns the name. It never returns another process's.
 func (p *Process) SocketName(prefix string) (name string) {
 	p.t.Helper()
-	const listening = "00010000"
-	Eventually(p.t, func() error {
-		own := make(map[string]bool)
-		for _, fd := range p.Entries("fd") {
-			target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%s", p.PID(), fd.Name())) // it may have been closed
-			own[target] = true
-		}
-		table, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", p.PID()))
-		require.NoError(p.t, err)
-		for line := range strings.Lines(string(table)) {
-			f := strings.Fields(line)
-			if len(f) == 8 && f[3] == listening && own["socket:["+f[6]+"]"] && strings.HasPrefix(f[7], prefix) {
-				name = f[7]
-				return nil
-			}
-		}
-		return fmt.Errorf("%s does not listen at %s", p.role, prefix)
+	Eventually(p.t, func() (err error) {
+		name, err = p.findSocket(listeningSocket, prefix)
+		return err
 	})
 	return name
+}
+
+// These are the flags and the type of a socket, as /proc/net/unix gives them.
+const (
+	listeningSocket = "00010000 0001"
+	datagramSocket  = "00000000 0002"
+)
+
+func (p *Process) findSocket(kind, prefix string) (name string, err error) {
+	own := make(map[string]bool)
+	for _, fd := range p.Entries("fd") {
+		target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%s", p.PID(), fd.Name())) // it may have been closed
+		own[target] = true
+	}
+	table, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", p.PID()))
+	if err != nil {
+		return "", err
+	}
+	for line := range strings.Lines(string(table)) {
+		f := strings.Fields(line)
+		if len(f) == 8 && f[3]+" "+f[4] == kind && own["socket:["+f[6]+"]"] && strings.HasPrefix(f[7], prefix) {
+			return f[7], nil
+		}
+	}
+	return "", fmt.Errorf("%s has no such socket at %s", p.role, prefix)
 }
 
 // Stderr returns the start of what the process has written to standard error.
