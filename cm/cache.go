@@ -12,8 +12,9 @@ const maxCached = 4096
 // A cache remembers values for a while, and forgets some early if it is full. The zero
 // value is ready.
 type cache[K comparable, V any] struct {
-	mu      sync.Mutex
-	entries map[K]cached[V]
+	mu        sync.Mutex
+	entries   map[K]cached[V]
+	evictedAt time.Time
 }
 
 type cached[V any] struct {
@@ -47,7 +48,13 @@ func (c *cache[K, V]) update(key K, life time.Duration, change func(V) V) V {
 	value := change(c.entries[key].at(now))
 	if len(c.entries) >= maxCached {
 		maps.DeleteFunc(c.entries, func(_ K, e cached[V]) bool { return !now.Before(e.until) })
-		maps.DeleteFunc(c.entries, func(K, cached[V]) bool { return len(c.entries) > maxCached*3/4 })
+		for old := range c.entries {
+			if len(c.entries) <= maxCached*3/4 {
+				break
+			}
+			delete(c.entries, old)
+			c.evictedAt = now
+		}
 	}
 	if c.entries == nil {
 		c.entries = map[K]cached[V]{}
@@ -56,14 +63,11 @@ func (c *cache[K, V]) update(key K, life time.Duration, change func(V) V) V {
 	return value
 }
 
-// full reports whether one more entry would have others forgotten early.
-func (c *cache[K, V]) full() bool {
+// wholeSince returns when the cache last forgot an entry early.
+func (c *cache[K, V]) wholeSince() time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if now := time.Now(); len(c.entries) >= maxCached {
-		maps.DeleteFunc(c.entries, func(_ K, e cached[V]) bool { return !now.Before(e.until) })
-	}
-	return len(c.entries) >= maxCached
+	return c.evictedAt
 }
 
 func (c *cache[K, V]) forget(key K) {

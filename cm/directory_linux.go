@@ -56,10 +56,12 @@ func newDirectoryDialer(a anchor, d directory, c claim, s *server) *pairing {
 	g := p.expectGreeting(c.token[:], s.provedPlain)
 	g.dropClaim = func() { _ = c.take() }
 	g.withdraw = func() (time.Duration, error) {
-		if c.take() != nil {
-			return settleWait, nil
+		err := c.take()
+		if errors.Is(err, errWithdrawn) {
+			// The acceptor has taken it, unless we can no longer see the directory.
+			return settleWait, unix.Access(string(d), unix.X_OK)
 		}
-		return 0, nil
+		return 0, err
 	}
 	g.hasten = func() { g.await(firstWordWait) }
 	return p

@@ -51,7 +51,7 @@ const (
 
 var (
 	errNoGreeting = &config.Unavailable{Cause: "the process that accepted the connection does not offer a link"}
-	errUnsettled  = errors.New("the server is stopped or out of RDMA's reach, and its first bytes may carry a greeting that only this connection can take off; read one byte first, or dial again")
+	errUnsettled  = errors.New("the server is stopped or out of reach, and its first bytes may carry a greeting that only this connection can take off; read one byte first, or dial again")
 )
 
 // expectGreeting puts a greeted round the dialer's connection. isPlain is called if the

@@ -25,11 +25,12 @@ type askers struct {
 	asked cache[netip.Addr, bool]
 
 	mu                 sync.Mutex // makes one step of a look at these and a change
-	withdrawn, granted cache[netip.AddrPort, bool]
+	withdrawn, granted cache[netip.AddrPort, time.Time]
 	due                map[netip.AddrPort]*greeter // accepted here, and yet to greet
 	port, afterPort    *rdmacm.Listener            // nil unless we hold them
 	floor              time.Time                   // no withdrawal from before then is known
 	consulted          *host.UnixListener          // from the first question until the port is given up
+	wasAsked           bool
 	holderSilentUntil  time.Time
 }
 
@@ -96,7 +97,8 @@ func (k *askers) answerClaim(r *rdmacm.Request) bool {
 	dialer := netip.AddrPortFrom(plain(r.Remote().Addr()), binary.BigEndian.Uint16(r.Data[len(withdrawal):]))
 	switch string(r.Data[:len(withdrawal)]) {
 	case withdrawal:
-		r.RejectWith(k.withdraw(dialer))
+		k.withdrawn.put(dialer, time.Now(), 2*claimLife)
+		r.RejectWith(k.report(dialer))
 	case greetNow:
 		k.mu.Lock()
 		g := k.due[dialer]
@@ -105,10 +107,7 @@ func (k *askers) answerClaim(r *rdmacm.Request) bool {
 			if g != nil {
 				g.greetNow()
 			}
-			k.mu.Lock()
-			reply := k.reply(dialer)
-			k.mu.Unlock()
-			r.RejectWith(reply)
+			r.RejectWith(k.report(dialer))
 		}()
 	default:
 		return false
@@ -136,54 +135,49 @@ func (k *askers) removeDue(dialer netip.AddrPort) {
 }
 
 // hearingSince returns the time from which we know of every withdrawal, and whether there is
-// one. The caller holds mu, as for reply.
+// one. The caller holds mu.
 func (k *askers) hearingSince() (time.Time, bool) {
-	switch {
-	case k.port == nil || k.port.Err() != nil:
-		return k.floor, k.afterPort != nil
-	case k.port.Since().After(k.floor):
-		return k.port.Since(), true
+	since := later(k.floor, k.withdrawn.wholeSince())
+	if k.port == nil || k.port.Err() != nil {
+		return since, k.afterPort != nil
 	}
-	return k.floor, true
+	return later(since, k.port.Since()), true
 }
 
-func (k *askers) reply(dialer netip.AddrPort) []byte {
-	if k.granted.get(dialer) {
-		return []byte(oneHasGone)
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
 	}
-	var heard time.Duration
-	if since, hearing := k.hearingSince(); hearing {
-		heard = time.Since(since)
-	}
-	return binary.BigEndian.AppendUint64([]byte(noneHasGone), uint64(heard.Milliseconds()))
+	return b
 }
 
-func (k *askers) withdraw(dialer netip.AddrPort) (reply []byte) {
+func (k *askers) report(dialer netip.AddrPort) []byte {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	reply = k.reply(dialer)
-	if k.withdrawn.full() {
-		k.floor = time.Now() // some are about to be forgotten
+	r := report{Magic: reportMagic, Greeted: time.Since(k.granted.get(dialer))}
+	// An after-port can be that of several listeners, so it speaks only for its own connections.
+	if since, hearing := k.hearingSince(); hearing && (k.port != nil || k.due[dialer] != nil) {
+		r.Heard = time.Since(later(since, k.granted.wholeSince()))
 	}
-	k.withdrawn.put(dialer, true, 2*claimLife)
-	return reply
+	b, _ := binary.Append(nil, binary.BigEndian, r) // which cannot fail
+	return b
 }
 
 // judge is asked once for each connection, just before its greeting would go.
 func (k *askers) judge(dialer netip.AddrPort, made time.Time) verdict {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	withdrawn := k.withdrawn.get(dialer)
 	since, hearing := k.hearingSince()
 	switch {
-	case k.withdrawn.get(dialer):
-		k.withdrawn.forget(dialer)
+	case withdrawn.After(made.Add(-ageSlack)): // or else it was an earlier connection
 		return hasWithdrawn
 	case !hearing || !k.asked.get(dialer.Addr()):
 		return notAsked
 	case made.Add(ageSlack).Before(since):
 		return tooOld
 	}
-	k.granted.put(dialer, true, settleWait)
+	k.granted.put(dialer, time.Now(), 2*claimLife)
 	return mayGreet
 }
 
@@ -248,8 +242,12 @@ func isColleague(c *host.UnixConn) bool {
 // hearAt says that we hold the listener's RDMA port, or wait for an adapter to hold it on.
 func (k *askers) hearAt(port *rdmacm.Listener) {
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	k.port = port
+	wasAsked := k.wasAsked
+	k.mu.Unlock()
+	if wasAsked {
+		k.takeName()
+	}
 }
 
 // leavePort comes before that port is closed. Connections that have yet to greet keep the
@@ -285,6 +283,7 @@ func (k *askers) leavePort(bound host.Bound, cfg *config.Config) {
 func (k *askers) takeName() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	k.wasAsked = true
 	if k.port != nil && k.consulted == nil {
 		if l, err := k.ns.ListenUnix(k.name); err == nil { // otherwise the others stay on TCP
 			k.consulted = l

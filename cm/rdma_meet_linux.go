@@ -57,7 +57,7 @@ func newRDMADialer(a anchor, dialed netip.AddrPort, began time.Time) *pairing {
 
 func newRDMAAcceptor(a anchor, k *askers) *pairing {
 	p := &pairing{anchor: a, transport: config.RDMA, way: &rdmaAcceptor{rdmaEnds: rdmaEnds{a}}}
-	g := p.offerGreeting(nil, func() error { return k.takeClaim(a.remote, host.SilentSince(a.socket)) })
+	g := p.offerGreeting(nil, func() error { return k.takeClaim(a.remote, host.DialedSince(a.socket)) })
 	g.missed = func(why error) {
 		k.removeDue(a.remote)
 		p.noGreeting(why)
@@ -98,9 +98,9 @@ func bindingOf(e *rdmacm.Endpoint, dialed bool) []byte {
 	return slices.Concat(theirs, ours)
 }
 
-// firstSpare is above TCP's usual ephemeral ports, whose numbers listeners and waiting
-// dialers need.
-const firstSpare = 61000
+// Spare ports and then after-ports are above TCP's usual ephemeral ones, whose numbers
+// listeners and waiting dialers need.
+const firstSpare, firstAfterPort = 61000, 64512
 
 // spareEnd is an RDMA address from which to connect.
 func spareEnd(source, to netip.Addr) netip.AddrPort {
@@ -114,7 +114,7 @@ func spareEnd(source, to netip.Addr) netip.AddrPort {
 	if source.IsLinkLocalUnicast() && source.Zone() == "" {
 		source = source.WithZone(to.Zone())
 	}
-	return host.IndexZone(netip.AddrPortFrom(source, uint16(firstSpare+rand.N(1<<16-firstSpare))))
+	return host.IndexZone(netip.AddrPortFrom(source, uint16(firstSpare+rand.N(firstAfterPort-firstSpare))))
 }
 
 // rdmaAcceptor is the acceptor's way to RDMA.

@@ -1,7 +1,6 @@
 package cm
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -19,9 +18,6 @@ const (
 	// A request is one of these and the dialer's TCP port. greetNow withdraws nothing.
 	withdrawal, greetNow = "sdpw\x03", "sdpg\x03"
 
-	// noneHasGone is followed by the milliseconds for which its sender has heard withdrawals.
-	noneHasGone, oneHasGone = "sdp-", "sdp+"
-
 	// The kernel gives a connection's age only roughly, so one that seems up to ageSlack too
 	// old is greeted. None is withdrawn until it is older than that for certain.
 	ageSlack    = 40 * time.Millisecond
@@ -29,7 +25,20 @@ const (
 )
 
 // afterPort leaves the listener's own port to its successor.
-func afterPort(port uint16) uint16 { return firstSpare + port%(1<<16-firstSpare) }
+func afterPort(port uint16) uint16 { return firstAfterPort + port%(1<<16-firstAfterPort) }
+
+// A report is the reply to either request.
+type report struct {
+	Magic [4]byte
+
+	// Its sender has heard withdrawals and kept count of greetings for so long.
+	Heard time.Duration
+
+	// So long ago it last let a greeting go to that address and port.
+	Greeted time.Duration
+}
+
+var reportMagic = [4]byte{'s', 'd', 'p', 'r'}
 
 // rdmaClaim is a dialer's question, as far as that concerns one connection.
 type rdmaClaim struct {
@@ -42,11 +51,11 @@ type rdmaClaim struct {
 // hasten has the greeting go now, if the listener's process accepts the connection in time.
 func (c rdmaClaim) hasten() {
 	for pause := time.Millisecond; ; pause *= 2 {
-		reply, _ := c.request(greetNow, c.remote.Port()) // a withdrawal meets any failure again
-		if bytes.HasPrefix(reply, []byte(oneHasGone)) {
+		gone, known, _ := c.request(greetNow, c.remote.Port()) // a withdrawal meets any failure again
+		if gone {
 			c.greeted.await(greetingWait)
 		}
-		if !bytes.HasPrefix(reply, []byte(noneHasGone)) || time.Since(c.connected)+pause > withdrawAge || c.greeted.await(pause) {
+		if gone || !known || time.Since(c.connected)+pause > withdrawAge || c.greeted.await(pause) {
 			return
 		}
 	}
@@ -58,27 +67,27 @@ func (c rdmaClaim) withdraw() (time.Duration, error) {
 		return 0, nil
 	}
 	for _, port := range [...]uint16{c.remote.Port(), afterPort(c.remote.Port())} {
-		reply, err := c.request(withdrawal, port)
-		heard, none := bytes.CutPrefix(reply, []byte(noneHasGone))
-		switch {
-		case err != nil && !errors.Is(err, rdmacm.ErrNotServed) && !errors.Is(err, rdmacm.ErrNotOurs):
-			return 0, err
-		case bytes.HasPrefix(reply, []byte(oneHasGone)):
+		switch gone, known, err := c.request(withdrawal, port); {
+		case gone:
 			return settleWait, nil
-		case none && len(heard) >= 8 && int64(binary.BigEndian.Uint64(heard)) > time.Since(c.began).Milliseconds():
-			return 0, nil
+		case known || err != nil:
+			return 0, err
 		}
 	}
 	return greetingWait, nil // whoever could have greeted has left, perhaps just after doing so
 }
 
-func (c rdmaClaim) request(kind string, port uint16) ([]byte, error) {
+// request reports whether our greeting has gone, and whether that port's holder would know of it.
+func (c rdmaClaim) request(kind string, port uint16) (gone, known bool, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), max(c.cfg.HandshakeTimeout, greetingWait))
 	defer cancel()
 	to := host.IndexZone(netip.AddrPortFrom(c.remote.Addr(), port))
 	reply, err := rdmacm.Ask(ctx, spareEnd(c.local.Addr(), c.remote.Addr()), to, binary.BigEndian.AppendUint16([]byte(kind), c.local.Port()))
-	if err != nil && ctx.Err() != nil {
-		err = rdmacm.ErrNoAnswer
+	if err != nil && !errors.Is(err, rdmacm.ErrNotServed) && !errors.Is(err, rdmacm.ErrNotOurs) {
+		return false, false, err
 	}
-	return reply, err
+	var r report
+	_, _ = binary.Decode(reply, binary.BigEndian, &r) // a short one leaves no magic
+	age := time.Since(c.began)
+	return r.Magic == reportMagic && r.Greeted <= age, r.Magic == reportMagic && r.Heard > age, nil
 }

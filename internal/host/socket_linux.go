@@ -113,13 +113,21 @@ func offsetsOf(info *unix.TCPInfo, unread, unacked uint64, dialed bool) Offsets 
 	return at
 }
 
-// SilentSince returns about when a connection last sent data, or else when it was made. It
-// returns the zero time if the kernel does not say.
-func SilentSince(socket syscall.RawConn) (since time.Time) {
+// DialedSince returns about the earliest time at which the dial of an accepted connection can
+// have returned. The connection must have sent nothing. The zero time means any.
+func DialedSince(socket syscall.RawConn) (since time.Time) {
+	const longestHandshake = 3 * time.Minute
 	_ = socket.Control(func(fd uintptr) {
-		if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-			since = time.Now().Add(-time.Duration(info.Last_data_sent) * time.Millisecond)
+		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+		if err != nil {
+			return
 		}
+		// The socket was made at the handshake's end, which a full backlog or TCP_DEFER_ACCEPT puts off.
+		handshake := time.Duration(info.Rtt) * time.Microsecond
+		if info.Total_retrans > 0 {
+			handshake = longestHandshake
+		}
+		since = time.Now().Add(-time.Duration(info.Last_data_sent)*time.Millisecond - handshake)
 	})
 	return since
 }

@@ -18,8 +18,9 @@ import (
 // into each epoll set in which the program waits for the socket, under the socket's own data.
 
 const (
-	// We look for those sets once bytes have been stranded for firstLook, and then ever less often.
-	firstLook = 250 * time.Millisecond
+	// We look for those sets, and renew the eventfd, every lookEvery. While the process has no
+	// such set, the pause grows up to lastLook.
+	lookEvery = 250 * time.Millisecond
 	lastLook  = time.Minute
 
 	// A program that waits on the descriptor, and has still not called Read after so long,
@@ -31,11 +32,14 @@ var errStranded = fmt.Errorf("the link failed with bytes that the descriptor can
 
 // stranded is under mu.
 type stranded struct {
-	looking bool
+	timer *time.Timer // nil unless bytes are stranded
+	pause time.Duration
 
-	ringing    bool
-	bell       int    // the eventfd, while ringing
-	readAtRing uint64 // of the link's bytes
+	read         uint64    // of the link's bytes
+	waitingSince time.Time // the program was first seen to wait for the next of them
+
+	bell   int   // the eventfd
+	rungIn []int // the sets that have it
 }
 
 func (s *Stream) isStranded() bool {
@@ -46,76 +50,106 @@ func (s *Stream) isStranded() bool {
 // tendStranded follows all news of the link, and so comes before a Read of such bytes returns.
 func (s *Stream) tendStranded() {
 	st := &s.stranded
-	if st.ringing && (!s.isStranded() || s.leg.Counters().BytesReceived != st.readAtRing) {
-		st.ringing = false
+	switch is := s.exposure.exposed && !s.exposure.raw && s.isStranded(); {
+	case is && st.timer == nil:
+		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: s.leg.Counters().BytesReceived}
+	case st.timer == nil:
+	case !is:
+		st.hush()
+		st.timer.Stop()
+		st.timer = nil
+	case s.leg.Counters().BytesReceived != st.read:
+		next := lookEvery
+		if len(st.rungIn) > 0 {
+			next = 0 // the program may now wait for the rest
+		}
+		st.hush()
+		*st = stranded{timer: st.timer, read: s.leg.Counters().BytesReceived}
+		st.timer.Reset(next)
+	}
+}
+
+func (st *stranded) hush() {
+	if len(st.rungIn) > 0 {
 		unix.Close(st.bell)
-	}
-	if !st.looking && s.exposure.exposed && !s.exposure.raw && s.isStranded() {
-		st.looking = true
-		go s.wakeProgram()
+		st.rungIn = nil
 	}
 }
 
-// wakeProgram runs for as long as bytes are stranded.
+// heard reports whether the program has taken the bell's event, which disarms it.
+func (st *stranded) heard() bool {
+	return slices.ContainsFunc(st.rungIn, func(set int) bool {
+		return slices.ContainsFunc(host.EpollEntries(set), func(e host.EpollEntry) bool {
+			return e.FD == st.bell && e.Event.Events&unix.EPOLLIN == 0
+		})
+	})
+}
+
+// wakeProgram takes mu itself.
 func (s *Stream) wakeProgram() {
-	read, readAt := uint64(0), time.Time{}
-	for pause := firstLook; ; pause = min(2*pause, lastLook) {
-		time.Sleep(pause)
-		sets, known := programsSets()
-		s.mu.Lock()
-		if s.review(); !s.isStranded() {
-			s.stranded.looking = false
-			s.mu.Unlock()
-			return
+	sets, known := programsSets()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	st := &s.stranded
+	idle := s.rmu.TryLock()
+	s.takeNews()
+	if st.timer != nil {
+		st.pause = min(max(2*st.pause, lookEvery), lastLook)
+		if len(sets) > 0 {
+			st.pause = lookEvery
 		}
-		now := s.leg.Counters().BytesReceived
-		woken := s.ring(sets)
-		switch {
-		case now != read || readAt.IsZero():
-			read, readAt = now, time.Now()
-			if woken {
-				pause = time.Millisecond // it may take only some, and wait again
-			}
-		case s.machine.Link == move.Live || time.Since(readAt) < hopelessAfter || !s.anchorIsQuiet():
-		case woken || !known || host.MayBePolling():
-			s.hold(errStranded)
-			s.feed(move.Stranded, 0)
-			s.review()
-		}
-		s.mu.Unlock()
+		st.timer.Reset(st.pause)
+	}
+	if !idle {
+		return
+	}
+	if st.timer != nil && host.Poll(s.socket, unix.POLLIN) == 0 {
+		s.giveUpOnReader(known)
+		s.ring(sets)
+	}
+	s.rmu.Unlock()
+	s.review()
+}
+
+// giveUpOnReader resets a stream whose program keeps waiting, and takes no byte.
+func (s *Stream) giveUpOnReader(setsKnown bool) {
+	st := &s.stranded
+	switch {
+	case s.machine.Link == move.Live || setsKnown && !st.heard() && !host.MayBePolling():
+		st.waitingSince = time.Time{}
+	case st.waitingSince.IsZero():
+		st.waitingSince = time.Now()
+	case time.Since(st.waitingSince) >= hopelessAfter:
+		s.hold(errStranded)
+		s.feed(move.Stranded, 0)
 	}
 }
 
-func (s *Stream) anchorIsQuiet() bool { return host.Poll(s.socket, unix.POLLIN) == 0 }
-
-// ring reports whether the program has been woken for the bytes that are next.
-func (s *Stream) ring(sets []int) bool {
+// ring makes a new bell, so that it follows what the program has done with its sets. The
+// caller holds rmu too.
+func (s *Stream) ring(sets []int) {
 	st := &s.stranded
-	if st.ringing || len(sets) == 0 || !s.anchorIsQuiet() || !s.rmu.TryLock() {
-		return st.ringing
-	}
-	defer s.rmu.Unlock()
+	st.hush()
 	var socket unix.Stat_t
-	if s.takeNews(); !s.isStranded() || host.Control(s.socket, func(fd int) error { return unix.Fstat(fd, &socket) }) != nil {
-		return false
+	if len(sets) == 0 || host.Control(s.socket, func(fd int) error { return unix.Fstat(fd, &socket) }) != nil {
+		return
 	}
 	bell, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
 	if err != nil {
-		return false
+		return
 	}
 	for _, set := range sets {
 		for _, e := range host.EpollEntries(set) {
-			if e.Inode == socket.Ino && e.Event.Events&unix.EPOLLIN != 0 {
-				e.Event.Events = unix.EPOLLIN | unix.EPOLLONESHOT
-				st.ringing = unix.EpollCtl(set, unix.EPOLL_CTL_ADD, bell, &e.Event) == nil || st.ringing
+			wanted := e.Inode == socket.Ino && e.Event.Events&unix.EPOLLIN != 0
+			e.Event.Events = unix.EPOLLIN | unix.EPOLLONESHOT
+			if wanted && unix.EpollCtl(set, unix.EPOLL_CTL_ADD, bell, &e.Event) == nil {
+				st.bell, st.rungIn = bell, append(st.rungIn, set)
 			}
 		}
 	}
-	st.bell, st.readAtRing = bell, s.leg.Counters().BytesReceived
-	if !st.ringing {
+	if len(st.rungIn) == 0 {
 		unix.Close(bell)
 	}
-	return st.ringing
 }
 
 // lastSets spares streams that are stranded together a search each.
@@ -131,7 +165,7 @@ func programsSets() (sets []int, known bool) {
 	last := &lastSets
 	last.Lock()
 	defer last.Unlock()
-	if time.Since(last.at) >= firstLook {
+	if time.Since(last.at) >= lookEvery {
 		watched.Lock()
 		ours := watched.fd
 		watched.Unlock()
