@@ -2,6 +2,7 @@ package cm
 
 import (
 	"maps"
+	"slices"
 	"sync"
 	"time"
 )
@@ -9,12 +10,12 @@ import (
 // maxCached is the most entries in one cache.
 const maxCached = 4096
 
-// A cache remembers values for a while, and forgets some early if it is full. The zero
+// A cache remembers values for a while, and forgets the oldest early if it is full. The zero
 // value is ready.
 type cache[K comparable, V any] struct {
-	mu        sync.Mutex
-	entries   map[K]cached[V]
-	evictedAt time.Time
+	mu         sync.Mutex
+	entries    map[K]cached[V]
+	forgotUpTo time.Time
 }
 
 type cached[V any] struct {
@@ -47,14 +48,10 @@ func (c *cache[K, V]) update(key K, life time.Duration, change func(V) V) V {
 	now := time.Now()
 	value := change(c.entries[key].at(now))
 	if len(c.entries) >= maxCached {
-		maps.DeleteFunc(c.entries, func(_ K, e cached[V]) bool { return !now.Before(e.until) })
-		for old := range c.entries {
-			if len(c.entries) <= maxCached*3/4 {
-				break
-			}
-			delete(c.entries, old)
-			c.evictedAt = now
-		}
+		byEnd := func(a, b cached[V]) int { return a.until.Compare(b.until) }
+		last := slices.SortedFunc(maps.Values(c.entries), byEnd)[maxCached/4].until
+		maps.DeleteFunc(c.entries, func(_ K, e cached[V]) bool { return !e.until.After(last) })
+		c.forgotUpTo = last.Add(-life)
 	}
 	if c.entries == nil {
 		c.entries = map[K]cached[V]{}
@@ -63,11 +60,11 @@ func (c *cache[K, V]) update(key K, life time.Duration, change func(V) V) V {
 	return value
 }
 
-// wholeSince returns when the cache last forgot an entry early.
+// wholeSince returns the time after which no entry has been forgotten early, if all have one life.
 func (c *cache[K, V]) wholeSince() time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.evictedAt
+	return c.forgotUpTo
 }
 
 func (c *cache[K, V]) forget(key K) {

@@ -55,13 +55,11 @@ func newDirectoryDialer(a anchor, d directory, c claim, s *server) *pairing {
 	}
 	g := p.expectGreeting(c.token[:], s.provedPlain)
 	g.dropClaim = func() { _ = c.take() }
-	g.withdraw = func() (time.Duration, error) {
-		err := c.take()
-		if errors.Is(err, errWithdrawn) {
-			// The acceptor has taken it, unless we can no longer see the directory.
-			return settleWait, unix.Access(string(d), unix.X_OK)
+	g.withdraw = func() error {
+		if c.take() != nil {
+			return errGreetingSent
 		}
-		return 0, err
+		return nil
 	}
 	g.hasten = func() { g.await(firstWordWait) }
 	return p

@@ -3,7 +3,6 @@ package cm
 import (
 	"bytes"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -18,16 +17,13 @@ import (
 type greeted struct {
 	greeting
 
-	// withdraw takes the dialer's claim back. Unless it fails, no greeting goes afterwards.
-	// It returns how long one that has gone may take to come, or zero if none has.
-	withdraw func() (time.Duration, error)
+	// withdraw takes the dialer's claim back. It returns nil if no greeting will come,
+	// and errGreetingSent if one is on its way.
+	withdraw func() error
 
 	// hasten gives the greeting a chance to come, ahead of a withdrawal.
 	hasten   func()
 	hastened atomic.Bool
-
-	settling sync.Mutex
-	dueBy    time.Time // under settling: the claim is withdrawn, and no greeting comes later
 
 	request atomic.Pointer[request] // for the next Write to make
 	asked   atomic.Bool
@@ -50,8 +46,9 @@ const (
 )
 
 var (
-	errNoGreeting = &config.Unavailable{Cause: "the process that accepted the connection does not offer a link"}
-	errUnsettled  = errors.New("the server is stopped or out of reach, and its first bytes may carry a greeting that only this connection can take off; read one byte first, or dial again")
+	errGreetingSent = errors.New("the server has sent its greeting")
+	errNoGreeting   = &config.Unavailable{Cause: "the process that accepted the connection does not offer a link"}
+	errUnsettled    = errors.New("the server is stopped, gone or out of reach, and its first bytes may carry a greeting that only this connection can take off; read one byte first, or dial again")
 )
 
 // expectGreeting puts a greeted round the dialer's connection. isPlain is called if the
@@ -174,38 +171,19 @@ func (g *greeted) settle() error { return g.settleWithin(settleWait) }
 // settleWithin makes one try even with no time.
 func (g *greeted) settleWithin(limit time.Duration) error {
 	end := time.Now().Add(limit)
-	for pause := time.Duration(0); !g.await(pause); pause = drainWait {
-		dueBy, err := g.withdrawOnce()
-		if err == nil && (g.await(min(time.Until(dueBy), max(limit, greetingWait))) || !time.Now().Before(dueBy)) {
-			return nil
-		}
-		if time.Now().After(end) && !g.await(0) {
+	for pause := time.Duration(0); !g.await(pause); pause = min(2*pause+drainWait, greetingWait) {
+		switch err := g.withdraw(); {
+		case g.await(0): // whoever can write a directory can put back a claim that the acceptor has taken
+		case err == nil:
+			g.mu.Lock()
+			g.giveUp(errWithdrawn)
+			g.mu.Unlock()
+		case errors.Is(err, errGreetingSent) && g.await(greetingWait):
+		case time.Now().After(end):
 			return errUnsettled
 		}
 	}
 	return nil
-}
-
-// withdrawOnce returns the time by which any greeting will have come. Our own Reads go on
-// looking for one, unless the acceptor is known to have sent none.
-func (g *greeted) withdrawOnce() (time.Time, error) {
-	g.settling.Lock()
-	defer g.settling.Unlock()
-	if !g.dueBy.IsZero() {
-		return g.dueBy, nil
-	}
-	wait, err := g.withdraw()
-	if err != nil {
-		return time.Time{}, err
-	}
-	g.dueBy = time.Now().Add(wait)
-	// Whoever can write a directory can put back a claim that the acceptor has taken.
-	if wait == 0 && !g.await(0) {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.giveUp(errWithdrawn)
-	}
-	return g.dueBy, nil
 }
 
 // CloseRead settles first. Once both directions are shut down, a greeting would draw a

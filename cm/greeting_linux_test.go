@@ -5,13 +5,11 @@ import (
 	"io"
 	"net"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
-	"github.com/sdpnet/sdpnet/internal/link/rdmacm"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -55,7 +53,7 @@ func TestDescriptorIsNotGivenOutWhileAGreetingMayCome(t *testing.T) {
 	t.Parallel()
 	dialer, acceptor := greetingPair(t)
 	dialer.hasten = func() {}
-	dialer.withdraw = func() (time.Duration, error) { return 0, rdmacm.ErrNoAnswer }
+	dialer.withdraw = func() error { return errNobodyKnows }
 	raw, err := dialer.SyscallConn()
 	require.NoError(t, err)
 	require.ErrorIs(t, raw.Control(func(uintptr) { t.Error("the callback has run") }), errUnsettled)
@@ -69,17 +67,6 @@ func TestDescriptorIsNotGivenOutWhileAGreetingMayCome(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []byte{1}, got[:n])
 	}))
-}
-
-func TestGreetingThatComesLaterThanItWasDueIsStillTakenOff(t *testing.T) {
-	dialer, acceptor := greetingPair(t)
-	dialer.withdraw = func() (time.Duration, error) { return time.Millisecond, nil }
-	require.NoError(t, dialer.settle())
-	_, err := acceptor.Write([]byte{1})
-	require.NoError(t, errors.Join(err, acceptor.Close()))
-	got, err := io.ReadAll(dialer)
-	require.NoError(t, err)
-	require.Equal(t, []byte{1}, got)
 }
 
 func TestQuietAcceptorThatHalfClosesSendsOnlyItsFIN(t *testing.T) {

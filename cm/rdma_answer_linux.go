@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"math"
 	"net/netip"
 	"sync"
 	"time"
@@ -28,7 +29,7 @@ type askers struct {
 	withdrawn, granted cache[netip.AddrPort, time.Time]
 	due                map[netip.AddrPort]*greeter // accepted here, and yet to greet
 	port, afterPort    *rdmacm.Listener            // nil unless we hold them
-	floor              time.Time                   // no withdrawal from before then is known
+	hadPortSince       time.Time                   // for the after-port
 	consulted          *host.UnixListener          // from the first question until the port is given up
 	wasAsked           bool
 	holderSilentUntil  time.Time
@@ -134,14 +135,13 @@ func (k *askers) removeDue(dialer netip.AddrPort) {
 	}
 }
 
-// hearingSince returns the time from which we know of every withdrawal, and whether there is
+// hearingSince returns the time from which we have heard every withdrawal, and whether there is
 // one. The caller holds mu.
 func (k *askers) hearingSince() (time.Time, bool) {
-	since := later(k.floor, k.withdrawn.wholeSince())
 	if k.port == nil || k.port.Err() != nil {
-		return since, k.afterPort != nil
+		return k.hadPortSince, k.afterPort != nil
 	}
-	return later(since, k.port.Since()), true
+	return k.port.Since(), true
 }
 
 func later(a, b time.Time) time.Time {
@@ -156,7 +156,9 @@ func (k *askers) report(dialer netip.AddrPort) []byte {
 	defer k.mu.Unlock()
 	r := report{Magic: reportMagic, Greeted: time.Since(k.granted.get(dialer))}
 	// An after-port can be that of several listeners, so it speaks only for its own connections.
-	if since, hearing := k.hearingSince(); hearing && (k.port != nil || k.due[dialer] != nil) {
+	if since, hearing := k.hearingSince(); k.due[dialer] != nil {
+		r.Heard = math.MaxInt64
+	} else if hearing && k.port != nil {
 		r.Heard = time.Since(later(since, k.granted.wholeSince()))
 	}
 	b, _ := binary.Append(nil, binary.BigEndian, r) // which cannot fail
@@ -174,7 +176,7 @@ func (k *askers) judge(dialer netip.AddrPort, made time.Time) verdict {
 		return hasWithdrawn
 	case !hearing || !k.asked.get(dialer.Addr()):
 		return notAsked
-	case made.Add(ageSlack).Before(since):
+	case made.Add(ageSlack).Before(later(since, k.withdrawn.wholeSince())):
 		return tooOld
 	}
 	k.granted.put(dialer, time.Now(), 2*claimLife)
@@ -266,10 +268,9 @@ func (k *askers) leavePort(bound host.Bound, cfg *config.Config) {
 		}})
 	}
 	k.mu.Lock()
-	if since, hearing := k.hearingSince(); hearing {
-		k.floor = since
-	} else {
-		k.floor = time.Now()
+	k.hadPortSince = time.Now()
+	if k.port.Err() == nil {
+		k.hadPortSince = k.port.Since()
 	}
 	k.port, k.afterPort = nil, after
 	if k.consulted != nil {

@@ -13,7 +13,7 @@ import (
 
 // hearingAskers have heard withdrawals for a minute, and a question from that address.
 func hearingAskers(from netip.Addr) *askers {
-	k := &askers{afterPort: new(rdmacm.Listener), floor: time.Now().Add(-time.Minute)}
+	k := &askers{afterPort: new(rdmacm.Listener), hadPortSince: time.Now().Add(-time.Minute)}
 	k.asked.put(from, true, claimLife)
 	return k
 }
@@ -53,7 +53,7 @@ func TestAfterPortSpeaksOnlyForItsOwnConnections(t *testing.T) {
 
 func TestConnectionThatMayHaveWithdrawnElsewhereIsNotGreeted(t *testing.T) {
 	k, dialer := hearingAskers(anAsker), netip.AddrPortFrom(anAsker, 1)
-	require.Equal(t, tooOld, k.judge(dialer, k.floor.Add(-withdrawAge)))
+	require.Equal(t, tooOld, k.judge(dialer, k.hadPortSince.Add(-withdrawAge)))
 	k.afterPort = nil
 	require.Equal(t, notAsked, k.judge(dialer, time.Now()))
 }

@@ -42,6 +42,8 @@ const (
 	refusalsPerSecond = 16
 )
 
+var errNotOurs = &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: unix.ECONNREFUSED}
+
 // questions is what this process knows of listeners on other hosts.
 var questions = questionTable{ask: askListener}
 
@@ -189,5 +191,5 @@ func askListener(ctx context.Context, source netip.Addr, remote netip.AddrPort) 
 	case bytes.HasPrefix(reply, []byte(refusal)) && len(reply) > len(refusal):
 		return config.Refusal(reply[len(refusal)])
 	}
-	return rdmacm.ErrNotOurs
+	return errNotOurs
 }

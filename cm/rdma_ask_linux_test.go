@@ -82,7 +82,7 @@ func TestHastyDialSpeaksOnlyForItsLike(t *testing.T) {
 }
 
 func TestRefusalsAreBelievedBriefly(t *testing.T) {
-	for reply, want := range map[error]int{rdmacm.ErrNotOurs: refusalsPerSecond, unix.ENOMEM: 2 * refusalsPerSecond} {
+	for reply, want := range map[error]int{errNotOurs: refusalsPerSecond, unix.ENOMEM: 2 * refusalsPerSecond} {
 		withFarHost(t, func(t *testing.T, h *farHost) {
 			h.reply = reply
 			for range 2 * refusalsPerSecond {

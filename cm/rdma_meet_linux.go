@@ -45,12 +45,12 @@ func newRDMADialer(a anchor, dialed netip.AddrPort, began time.Time) *pairing {
 	g := p.expectGreeting(nil, askAgain)
 	claim := rdmaClaim{a, g, began, time.Now()}
 	g.hasten = claim.hasten
-	g.withdraw = func() (time.Duration, error) {
-		wait, err := claim.withdraw()
-		if wait > 0 || err != nil {
+	g.withdraw = func() error {
+		err := claim.withdraw()
+		if err != nil {
 			askAgain()
 		}
-		return wait, err
+		return err
 	}
 	return p
 }

@@ -31,7 +31,7 @@ func afterPort(port uint16) uint16 { return firstAfterPort + port%(1<<16-firstAf
 type report struct {
 	Magic [4]byte
 
-	// Its sender has heard withdrawals and kept count of greetings for so long.
+	// For so long, its sender knows of every withdrawal and greeting that concerns that dialer.
 	Heard time.Duration
 
 	// So long ago it last let a greeting go to that address and port.
@@ -51,43 +51,42 @@ type rdmaClaim struct {
 // hasten has the greeting go now, if the listener's process accepts the connection in time.
 func (c rdmaClaim) hasten() {
 	for pause := time.Millisecond; ; pause *= 2 {
-		gone, known, _ := c.request(greetNow, c.remote.Port()) // a withdrawal meets any failure again
-		if gone {
+		err := c.request(greetNow)
+		if errors.Is(err, errGreetingSent) {
 			c.greeted.await(greetingWait)
 		}
-		if gone || !known || time.Since(c.connected)+pause > withdrawAge || c.greeted.await(pause) {
+		if err != nil || time.Since(c.connected)+pause > withdrawAge || c.greeted.await(pause) {
 			return
 		}
 	}
 }
 
 // withdraw is a [greeted]'s.
-func (c rdmaClaim) withdraw() (time.Duration, error) {
+func (c rdmaClaim) withdraw() error {
 	if c.greeted.await(withdrawAge - time.Since(c.connected)) {
-		return 0, nil
+		return nil
 	}
-	for _, port := range [...]uint16{c.remote.Port(), afterPort(c.remote.Port())} {
-		switch gone, known, err := c.request(withdrawal, port); {
-		case gone:
-			return settleWait, nil
-		case known || err != nil:
-			return 0, err
-		}
-	}
-	return greetingWait, nil // whoever could have greeted has left, perhaps just after doing so
+	return c.request(withdrawal)
 }
 
-// request reports whether our greeting has gone, and whether that port's holder would know of it.
-func (c rdmaClaim) request(kind string, port uint16) (gone, known bool, err error) {
+var errNobodyKnows = errors.New("no process at the server knows whether a greeting has gone")
+
+// request returns nil if our greeting is known not to have gone.
+func (c rdmaClaim) request(kind string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), max(c.cfg.HandshakeTimeout, greetingWait))
 	defer cancel()
-	to := host.IndexZone(netip.AddrPortFrom(c.remote.Addr(), port))
-	reply, err := rdmacm.Ask(ctx, spareEnd(c.local.Addr(), c.remote.Addr()), to, binary.BigEndian.AppendUint16([]byte(kind), c.local.Port()))
-	if err != nil && !errors.Is(err, rdmacm.ErrNotServed) && !errors.Is(err, rdmacm.ErrNotOurs) {
-		return false, false, err
+	for _, port := range [...]uint16{c.remote.Port(), afterPort(c.remote.Port())} {
+		to := host.IndexZone(netip.AddrPortFrom(c.remote.Addr(), port))
+		reply, _ := rdmacm.Ask(ctx, spareEnd(c.local.Addr(), c.remote.Addr()), to, binary.BigEndian.AppendUint16([]byte(kind), c.local.Port()))
+		var r report
+		_, _ = binary.Decode(reply, binary.BigEndian, &r) // whatever fails leaves no magic
+		switch age := time.Since(c.began); {
+		case r.Magic != reportMagic:
+		case r.Greeted <= age:
+			return errGreetingSent
+		case r.Heard > age:
+			return nil
+		}
 	}
-	var r report
-	_, _ = binary.Decode(reply, binary.BigEndian, &r) // a short one leaves no magic
-	age := time.Since(c.began)
-	return r.Magic == reportMagic && r.Greeted <= age, r.Magic == reportMagic && r.Heard > age, nil
+	return errNobodyKnows
 }

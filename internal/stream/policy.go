@@ -173,6 +173,7 @@ func (s *Stream) awaitAnswer() {
 		defer s.mu.Unlock()
 		if s.review(); !time.Now().Before(s.policy.answerDue) {
 			s.feed(move.Overdue, 0)
+			s.tendStranded()
 		}
 	})
 }

@@ -2,8 +2,6 @@ package stream
 
 import (
 	"fmt"
-	"slices"
-	"sync"
 	"syscall"
 	"time"
 
@@ -14,11 +12,11 @@ import (
 )
 
 // Unread bytes are stranded if they cannot go back to the anchor, because their link has ended
-// or their writer is stopped. The kernel then wakes nobody. So we put an eventfd that is ready
-// into each epoll set in which the program waits for the socket, under the socket's own data.
+// or their writer is stopped. The kernel then wakes nobody. So we ring a bell in the
+// program's own epoll sets.
 
 const (
-	// We look for those sets, and renew the eventfd, every lookEvery. While the process has no
+	// We look for those sets, and renew the bell, every lookEvery. While the process has no
 	// such set, the pause grows up to lastLook.
 	lookEvery = 250 * time.Millisecond
 	lastLook  = time.Minute
@@ -34,18 +32,24 @@ var errStranded = fmt.Errorf("the link failed with bytes that the descriptor can
 type stranded struct {
 	timer *time.Timer // nil unless bytes are stranded
 	pause time.Duration
+	bell  bell
+	again bool // the program has heard it, and is to hear it again as soon as that can be
 
-	read         uint64    // of the link's bytes
-	waitingSince time.Time // the program was first seen to wait for the next of them
-
-	bell   int   // the eventfd
-	rungIn []int // the sets that have it
+	// These are about the next byte.
+	read         uint64    // its place among the link's
+	announced    bool      // the program has had an event for it
+	waitingSince time.Time // the program has been waiting for it at every look
 }
 
 func (s *Stream) isStranded() bool {
 	m := s.machine
-	return s.leg != nil && s.unread > 0 && m.Life == move.Open && !m.Broken && (m.Link != move.Live || m.In.Recall == move.Late)
+	// Each Control asks anew.
+	unanswered := m.In.Recall == move.Late || m.In.Recall == move.Asked && s.stranded.timer != nil
+	return s.leg != nil && s.unread > 0 && m.Life == move.Open && !m.Broken && (m.Link != move.Live || unanswered)
 }
+
+// mayRing is false while Control may be changing the program's sets, or a Read would wait.
+func (s *Stream) mayRing() bool { return s.exposure.controls == 0 && s.machine.In.Recall != move.Asked }
 
 // tendStranded follows all news of the link, and so comes before a Read of such bytes returns.
 func (s *Stream) tendStranded() {
@@ -55,67 +59,53 @@ func (s *Stream) tendStranded() {
 		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: s.leg.Counters().BytesReceived}
 	case st.timer == nil:
 	case !is:
-		st.hush()
+		st.bell.hush()
 		st.timer.Stop()
 		st.timer = nil
-	case s.leg.Counters().BytesReceived != st.read:
-		next := lookEvery
-		if len(st.rungIn) > 0 {
-			next = 0 // the program may now wait for the rest
+	case s.leg.Counters().BytesReceived != st.read || !s.mayRing():
+		again := st.bell.hush() || st.announced || st.again
+		*st = stranded{timer: st.timer, again: again, read: s.leg.Counters().BytesReceived}
+		if again && s.mayRing() {
+			st.timer.Reset(0)
+		} else {
+			st.timer.Reset(lookEvery)
 		}
-		st.hush()
-		*st = stranded{timer: st.timer, read: s.leg.Counters().BytesReceived}
-		st.timer.Reset(next)
+	case st.again:
+		st.timer.Reset(0)
 	}
 }
 
-func (st *stranded) hush() {
-	if len(st.rungIn) > 0 {
-		unix.Close(st.bell)
-		st.rungIn = nil
-	}
-}
-
-// heard reports whether the program has taken the bell's event, which disarms it.
-func (st *stranded) heard() bool {
-	return slices.ContainsFunc(st.rungIn, func(set int) bool {
-		return slices.ContainsFunc(host.EpollEntries(set), func(e host.EpollEntry) bool {
-			return e.FD == st.bell && e.Event.Events&unix.EPOLLIN == 0
-		})
-	})
-}
-
-// wakeProgram takes mu itself.
+// wakeProgram takes mu itself. It makes a new bell, which thus follows the program's sets.
 func (s *Stream) wakeProgram() {
 	sets, known := programsSets()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	st := &s.stranded
 	idle := s.rmu.TryLock()
 	s.takeNews()
-	if st.timer != nil {
+	if st := &s.stranded; st.timer != nil {
 		st.pause = min(max(2*st.pause, lookEvery), lastLook)
 		if len(sets) > 0 {
 			st.pause = lookEvery
 		}
 		st.timer.Reset(st.pause)
+		heard := st.bell.hush()
+		st.announced, st.again = st.announced || heard, false
+		if idle && s.mayRing() && host.Poll(s.socket, unix.POLLIN) == 0 {
+			s.watchHopeless(heard || !known)
+			st.bell.ring(s.socket, sets, !st.announced)
+		}
 	}
-	if !idle {
-		return
+	if idle {
+		s.rmu.Unlock()
+		s.review()
 	}
-	if st.timer != nil && host.Poll(s.socket, unix.POLLIN) == 0 {
-		s.giveUpOnReader(known)
-		s.ring(sets)
-	}
-	s.rmu.Unlock()
-	s.review()
 }
 
-// giveUpOnReader resets a stream whose program keeps waiting, and takes no byte.
-func (s *Stream) giveUpOnReader(setsKnown bool) {
+// watchHopeless resets a stream whose program keeps waking or polling, and takes no byte.
+func (s *Stream) watchHopeless(woke bool) {
 	st := &s.stranded
 	switch {
-	case s.machine.Link == move.Live || setsKnown && !st.heard() && !host.MayBePolling():
+	case s.machine.Link == move.Live || !woke && !host.MayBePolling():
 		st.waitingSince = time.Time{}
 	case st.waitingSince.IsZero():
 		st.waitingSince = time.Now()
@@ -123,57 +113,4 @@ func (s *Stream) giveUpOnReader(setsKnown bool) {
 		s.hold(errStranded)
 		s.feed(move.Stranded, 0)
 	}
-}
-
-// ring makes a new bell, so that it follows what the program has done with its sets. The
-// caller holds rmu too.
-func (s *Stream) ring(sets []int) {
-	st := &s.stranded
-	st.hush()
-	var socket unix.Stat_t
-	if len(sets) == 0 || host.Control(s.socket, func(fd int) error { return unix.Fstat(fd, &socket) }) != nil {
-		return
-	}
-	bell, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
-	if err != nil {
-		return
-	}
-	for _, set := range sets {
-		for _, e := range host.EpollEntries(set) {
-			wanted := e.Inode == socket.Ino && e.Event.Events&unix.EPOLLIN != 0
-			e.Event.Events = unix.EPOLLIN | unix.EPOLLONESHOT
-			if wanted && unix.EpollCtl(set, unix.EPOLL_CTL_ADD, bell, &e.Event) == nil {
-				st.bell, st.rungIn = bell, append(st.rungIn, set)
-			}
-		}
-	}
-	if len(st.rungIn) == 0 {
-		unix.Close(bell)
-	}
-}
-
-// lastSets spares streams that are stranded together a search each.
-var lastSets struct {
-	sync.Mutex
-	at   time.Time
-	sets []int
-	err  error
-}
-
-// programsSets returns the process's epoll sets but for ours and the runtime's, which holds ours.
-func programsSets() (sets []int, known bool) {
-	last := &lastSets
-	last.Lock()
-	defer last.Unlock()
-	if time.Since(last.at) >= lookEvery {
-		watched.Lock()
-		ours := watched.fd
-		watched.Unlock()
-		last.sets, last.err = host.EpollSets()
-		last.sets = slices.DeleteFunc(last.sets, func(set int) bool {
-			return set == ours || slices.ContainsFunc(host.EpollEntries(set), func(e host.EpollEntry) bool { return e.FD == ours })
-		})
-		last.at = time.Now()
-	}
-	return last.sets, last.err == nil
 }

@@ -56,25 +56,46 @@ func TestStrandedBytesWakeTheProgramsOwnEpoll(t *testing.T) {
 	}
 }
 
-func TestCloseTakesTheWakeUpBack(t *testing.T) {
-	s := strand(t, []byte{1}).ends[1]
-	wakes := epollOf(t, s, unix.EPOLLIN)
-	eventually(t, "the wake-up", func() bool {
+func awaitBell(t *testing.T, s *Stream) {
+	eventually(t, "the bell", func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		return len(s.stranded.rungIn) > 0
+		return s.stranded.bell.ringing()
 	})
+}
+
+func TestCloseAndControlTakeTheWakeUpBack(t *testing.T) {
+	s := strand(t, []byte{1}).ends[1]
+	wakes := epollOf(t, s, unix.EPOLLIN)
+	awaitBell(t, s)
+	require.NoError(t, s.RawControl(func(uintptr) { require.False(t, wakes(0)) }))
+	awaitBell(t, s)
 	require.NoError(t, s.Close())
 	require.False(t, wakes(0))
+}
+
+func TestStrandedBytesUseUpAOneShotOnlyByAnEvent(t *testing.T) {
+	for _, waits := range []bool{true, false} {
+		r := strand(t, []byte{1})
+		s := r.ends[1]
+		wakes := epollOf(t, s, unix.EPOLLIN|unix.EPOLLONESHOT)
+		awaitBell(t, s)
+		require.True(t, !waits || wakes(testenv.Patience()))
+		require.NoError(t, errors.Join(expect(s, []byte{1}), send(r.ends[0], []byte{2}, 0, 1)))
+		eventually(t, "the next byte", func() bool { return host.Readable(s.socket) })
+		require.Equal(t, !waits, wakes(0))
+	}
 }
 
 // This needs a process in which no thread polls.
 func TestStrandedBytesEndInAnErrorOnlyForAProgramThatWakesAndDoesNotRead(t *testing.T) {
 	slow, busy, raw := strand(t, []byte{1}), strand(t, []byte{1}), strand(t, []byte{1}).ends[1]
-	epollOf(t, busy.ends[1], unix.EPOLLIN)
+	busyWakes := epollOf(t, busy.ends[1], unix.EPOLLIN|unix.EPOLLET)
+	require.True(t, busyWakes(testenv.Patience()))
 	wakes := epollOf(t, raw, unix.EPOLLIN)
 	for start := time.Now(); !state(raw).Broken && time.Since(start) < testenv.Patience(); {
 		require.True(t, wakes(testenv.Patience()))
+		require.False(t, busyWakes(0), "there has been no new edge")
 	}
 	together(t, func() error { return errors.Join(expect(raw, []byte{1}), endsWith(raw, syscall.ECONNRESET)) })
 	for _, r := range []*rig{slow, busy} {

@@ -217,19 +217,14 @@ func TestRDMADialerThatSetsAnOptionMoves(t *testing.T) {
 func TestHeirOfADialerGetsTheStreamOnceTheListenerHasClosed(t *testing.T) {
 	onGreetedPaths(t, func(t *testing.T, s site) {
 		for how := range handOvers {
-			for _, after := range []string{"nothing", "a successor", "an heir at the server"} {
-				t.Log(how, "with", after)
+			for _, succeeded := range []bool{false, true} {
+				t.Log(how, "with a successor:", succeeded)
 				l, address := s.listen(false)
 				c, accepted := s.dial(address), testnet.Accept(t, l)
 				require.NoError(t, l.Close())
-				switch next := s; after {
-				case "a successor":
+				if next := s; succeeded {
 					next.address = l.Addr().String()
 					next.listen(false)
-				case "an heir at the server":
-					heir := heirOf(t, accepted, "File")
-					deliver(t, heir, heirOf(t, c, how), someBytes)
-					continue
 				}
 				deliver(t, accepted, heirOf(t, c, how), someBytes)
 			}
@@ -244,6 +239,8 @@ func TestRDMAServerThatListensNoMoreLeavesItsPortAndMoves(t *testing.T) {
 	successor, err := sdpnet.Listen("rdma", l.Addr().String())
 	require.NoError(t, err)
 	defer successor.Close()
+	raw, err := c.(syscall.Conn).SyscallConn()
+	require.NoError(t, errors.Join(err, raw.Control(func(uintptr) {})))
 	testnet.MoveUp(t, c, accepted)
 }
 
@@ -266,13 +263,16 @@ func TestRDMASuccessorDoesNotGreetADialerThatHasWithdrawn(t *testing.T) {
 	testnet.MoveUp(t, c, testnet.Accept(t, successor))
 }
 
-func TestClaimThatAStrangerRemovesCostsOnlyTheFastPath(t *testing.T) {
+// To the dialer, this is a greeting whose packets are being lost.
+func TestSocketIsNotHandedOnWhileAGreetingMayBeOnItsWay(t *testing.T) {
 	t.Parallel()
 	s, _, _ := directorySite(t)
 	l, address := s.listen(false)
 	c, accepted := s.dial(address), testnet.Accept(t, l)
 	require.NoError(t, os.Remove(filepath.Join(s.options.Rendezvous, c.LocalAddr().String())))
-	deliver(t, accepted, heirOf(t, c, "dup"), someBytes)
+	_, err := handOvers["SCM_RIGHTS"](c)
+	require.ErrorContains(t, err, "greeting")
+	deliver(t, accepted, c, someBytes)
 }
 
 func TestHeirOfADialerToAPlainServerGetsTheStream(t *testing.T) {

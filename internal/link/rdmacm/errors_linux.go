@@ -46,10 +46,11 @@ func dialError(event verbs.Event) error {
 		if reason, ok := bytes.CutPrefix(event.Data, []byte(refusalMagic)); ok && len(reason) > 0 {
 			return config.Refusal(reason[0])
 		}
-		if event.Status == invalidServiceID {
-			return ErrNotServed
+		return &config.Unavailable{
+			Cause:  "nothing serves that port over RDMA",
+			Remedy: "check on the server whether it uses sdpnet, and why it has no RDMA: sdpcat ls -v",
+			Err:    syscall.ECONNREFUSED,
 		}
-		return new(*ErrNotServed) // the same to a user, but a listener may be there
 	case verbs.Unreachable:
 		return ErrNoAnswer
 	case withdrawn:
@@ -67,20 +68,9 @@ var ErrNoAnswer error = &config.Unavailable{
 	Err:    syscall.ETIMEDOUT,
 }
 
-// invalidServiceID is the reason with which a host rejects a request for a port that has no listener.
-const invalidServiceID = 8
-
-// ErrNotServed is the failure of a dial to a port on which nothing listens.
-var ErrNotServed = &config.Unavailable{
-	Cause:  "nothing serves that port over RDMA",
-	Remedy: "check on the server whether it uses sdpnet, and why it has no RDMA: sdpcat ls -v",
-	Err:    syscall.ECONNREFUSED,
-}
-
-// ErrNotOurs is the failure of a question that another kind of program has taken.
-var ErrNotOurs error = &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: syscall.ECONNREFUSED}
-
 var (
+	errAccepted = &config.Unavailable{Cause: "what serves that RDMA port is not sdpnet", Err: syscall.ECONNREFUSED}
+
 	errIWARP = &config.Unavailable{
 		Cause:  `the adapter is iWARP, which "tcp" never uses`,
 		Remedy: `use the "rdma" network at both ends, or switch the card to RoCE`,

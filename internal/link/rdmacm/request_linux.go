@@ -53,7 +53,7 @@ func Ask(ctx context.Context, local, remote netip.AddrPort, data []byte) ([]byte
 		return nil, Explain("rdma_connect", err)
 	}
 	if _, err = e.await(ctx); err == nil {
-		return nil, ErrNotOurs
+		return nil, errAccepted
 	}
 	if e.ended() && e.ending.Type == verbs.Rejected && len(bytes.TrimRight(e.ending.Data, "\x00")) > 0 {
 		return e.ending.Data, nil
