@@ -119,6 +119,7 @@ type pairing struct {
 	phase   phase
 	attempt *attempt // the one that is running
 	pace    pace
+	listed  bool // among the acceptors
 
 	refusedAt         int64 // the work at the last errNoTrunk
 	notTill, linkedAt time.Time
@@ -144,12 +145,21 @@ func (p *pairing) Transport() config.Transport { return p.transport }
 
 func (p *pairing) Begin(s *stream.Stream) {
 	p.stream = s
+	p.mu.Lock()
 	eager := p.pace.lively
-	if p.key != nil {
-		acceptors.add(p)
-	}
+	p.listIfAskable()
+	p.mu.Unlock()
 	if eager {
 		p.Traffic(0)
+	}
+}
+
+// listIfAskable lets trunks find an acceptor, once the process has any or is about to. The
+// caller holds mu.
+func (p *pairing) listIfAskable() {
+	if p.key != nil && !p.listed && (p.attempt != nil || chargedTrunks.Load() > 0) {
+		p.listed = true
+		acceptors.add(p)
 	}
 }
 
@@ -163,6 +173,7 @@ func (p *pairing) Traffic(n int) {
 	if p.phase == stopped {
 		return
 	}
+	p.listIfAskable()
 	now := time.Now()
 	work := p.pace.add(n, now)
 	if p.phase != idle || now.Before(p.notTill) {
@@ -179,7 +190,9 @@ func (p *pairing) Traffic(n int) {
 		due = p.pace.work >= coldWork
 	}
 	if due {
-		go p.search(p.begin(searching), cold, once)
+		a := p.begin(searching)
+		p.listIfAskable()
+		go p.search(a, cold, once)
 	}
 }
 
@@ -361,11 +374,11 @@ func (p *pairing) Settle() error {
 
 func (p *pairing) Stop() {
 	p.mu.Lock()
-	was, work := p.phase, p.pace.work
+	was, work, listed := p.phase, p.pace.work, p.listed
 	p.countEnd()
 	p.enter(stopped)
 	p.mu.Unlock()
-	if p.key != nil {
+	if listed {
 		acceptors.remove(p)
 	}
 	if p.server != nil && was != stopped {

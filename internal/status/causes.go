@@ -32,30 +32,38 @@ func (c Cause) String() string {
 
 // A Tally counts events by cause. Its lock is taken under any other.
 type Tally struct {
-	mu     sync.Mutex
-	counts map[Cause]uint64
+	mu      sync.Mutex
+	entries []tallied // a map would make a new goroutine's stack grow, which costs more than a search
+}
+
+type tallied struct {
+	cause Cause
+	count uint64
 }
 
 // Add counts one event.
 func (t *Tally) Add(c Cause) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.counts == nil {
-		t.counts = map[Cause]uint64{}
+	for i := range t.entries {
+		if e := &t.entries[i]; e.cause == c || i == maxCauses {
+			e.count++
+			return
+		}
 	}
-	if len(t.counts) >= maxCauses && t.counts[c] == 0 {
+	if len(t.entries) == maxCauses {
 		c = Cause{otherCauses}
 	}
-	t.counts[c]++
+	t.entries = append(t.entries, tallied{c, 1})
 }
 
 // Counts returns a copy of the counts.
 func (t *Tally) Counts() map[string]uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	counts := make(map[string]uint64, len(t.counts))
-	for c, n := range t.counts {
-		counts[c.String()] += n
+	counts := make(map[string]uint64, len(t.entries))
+	for _, e := range t.entries {
+		counts[e.cause.String()] += e.count
 	}
 	return counts
 }

@@ -3,7 +3,6 @@ package status
 import (
 	"fmt"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,6 +27,9 @@ type ConnRecord struct {
 // ListenerRecord is a listener's place in the registry.
 type ListenerRecord struct{ Describe func() Listener }
 
+// Connections fill one shard after another, so that a few keep to one that is in the cache.
+const perShard = 64
+
 // A shard lists some of the connections. Having many keeps cores from queueing
 // for one lock, and a reader from holding one for longer than a short copy.
 type shard struct {
@@ -50,7 +52,7 @@ var registry struct {
 // Add lists r. It comes before the program has the connection.
 func (r *ConnRecord) Add() {
 	r.anchored, _ = r.Source.(Anchored)
-	r.shard = uint8(rand.N(len(registry.shards)))
+	r.shard = uint8(registry.listed.Load() / perShard % int64(len(registry.shards)))
 	s := &registry.shards[r.shard]
 	s.mu.Lock()
 	r.index = int32(len(s.conns))

@@ -149,6 +149,9 @@ func (s *Stream) Close() error {
 		s.mu.Unlock()
 		return net.ErrClosed
 	}
+	if s.history.links == 0 {
+		return s.closeUnmoved()
+	}
 	if s.exposure.handled {
 		s.checkBypass()
 		s.feed(move.CloseWithHeir, 0)
@@ -170,6 +173,16 @@ func (s *Stream) Close() error {
 		return closeErr
 	}
 	return err
+}
+
+// closeUnmoved is for a stream that has never had a link. It drops mu.
+func (s *Stream) closeUnmoved() error {
+	s.machine.Life = move.Closed
+	s.linkless.Store(false)
+	s.wakeWaiters()
+	s.mu.Unlock()
+	s.config.Pairing.Stop()
+	return bare(s.anchor.Close())
 }
 
 // closeIfDue is for a caller that has tidied, under mu.

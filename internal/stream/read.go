@@ -43,12 +43,19 @@ func (in *inbound) offset() uint64 { return in.read.Load() + in.dropped }
 // Read is net.Conn's.
 func (s *Stream) Read(p []byte) (n int, err error) {
 	s.rmu.Lock()
-	leg := s.readFrom.Load()
-	if leg != nil && len(p) > 0 {
-		n, err = leg.Read(p)
-	}
-	if n == 0 {
-		n, err = s.read(p, err)
+	switch leg := s.readFrom.Load(); {
+	case len(p) == 0:
+		err = s.closedError()
+	case leg != nil:
+		if n, err = leg.Read(p); n == 0 && !errors.Is(err, os.ErrDeadlineExceeded) {
+			n, err = s.read(p, 0, errAgain)
+		}
+	case s.linkless.Load():
+		// A new goroutine's first stack has room for this call, but not from further down.
+		n, err = s.anchor.Read(p)
+		n, err = s.read(p, n, s.tookPlainly(n, err))
+	default:
+		n, err = s.read(p, 0, errAgain)
 	}
 	s.unlockReading()
 	return n, err
@@ -64,26 +71,18 @@ func (s *Stream) unlockReading() {
 	}
 }
 
-// read goes on from a fast path that has given nothing but err.
-func (s *Stream) read(p []byte, err error) (int, error) {
-	if len(p) == 0 {
-		return 0, s.closedError()
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return 0, err
-	}
-	for {
-		from, err := s.locate(true)
-		n := 0
-		if err == nil {
+// read goes on from a first try that has given n and err.
+func (s *Stream) read(p []byte, n int, err error) (int, error) {
+	for errors.Is(err, errAgain) {
+		var from source
+		if from, err = s.locate(true); err == nil {
 			n, err = s.readSource(from, p)
 		}
-		if errors.Is(err, io.EOF) {
-			return 0, s.endError()
-		} else if !errors.Is(err, errAgain) {
-			return n, err
-		}
 	}
+	if errors.Is(err, io.EOF) {
+		return 0, s.endError()
+	}
+	return n, err
 }
 
 // A source is where the stream's next bytes are.
@@ -106,16 +105,20 @@ func (s *Stream) readSource(from source, p []byte) (n int, err error) {
 		}
 	default:
 		n, err = s.anchor.Read(p)
-		if err = bare(err); errors.Is(err, os.ErrDeadlineExceeded) {
-			err = s.timedOut(&s.reading, s.anchor.SetReadDeadline)
-		}
 	}
+	return n, s.tookPlainly(n, err)
+}
+
+// tookPlainly follows a read of the anchor that ended with err, and returns the stream's error.
+func (s *Stream) tookPlainly(n int, err error) error {
 	if n > 0 {
 		s.tookFromAnchor(n)
-	} else {
-		s.anchorGave(err)
 	}
-	return n, err
+	if err = bare(err); errors.Is(err, os.ErrDeadlineExceeded) {
+		return s.timedOut(&s.reading, s.anchor.SetReadDeadline)
+	}
+	s.anchorGave(err)
+	return err
 }
 
 // tookFromLink follows a call of the Leg that ended with err, and returns the stream's error.

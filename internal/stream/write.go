@@ -42,9 +42,16 @@ func (s *Stream) Write(p []byte) (int, error) {
 		}
 	}
 	s.wmu.Lock()
-	n, err := s.write([][]byte{p}, n, len(p))
-	s.wmu.Unlock()
-	return n, err
+	defer s.wmu.Unlock()
+	if n == 0 && len(p) <= anchorStep && s.linkless.Load() {
+		n, err := s.anchor.Write(p)
+		if err = s.gaveToAnchor(n, bare(err)); !errors.Is(err, errAgain) {
+			return n, err
+		}
+		more, err := s.write([][]byte{p[n:]}, 0, len(p)-n)
+		return n + more, err
+	}
+	return s.write([][]byte{p}, n, len(p))
 }
 
 // WriteBuffers writes the buffers as one Write.
