@@ -26,8 +26,10 @@ const (
 	// pollerYield is how long an idle poller waits before it tries a yield.
 	pollerYield = 30 * time.Microsecond
 
-	// goschedEvery is how long an idle poller keeps other goroutines waiting.
-	goschedEvery = 10 * time.Microsecond
+	// goschedEvery is how long an idle poller keeps other goroutines waiting. In a lone
+	// conversation they are what its next message waits for.
+	goschedEvery     = 10 * time.Microsecond
+	loneGoschedEvery = time.Microsecond
 
 	// A Gosched that takes longer than lostTurn stood behind a goroutine that only
 	// computes. A sleeping source would have been served sooner.
@@ -105,7 +107,7 @@ func (p *poller) add(e *Entry) bool {
 // run polls until no source is left. It was started at the given time.
 func (p *poller) run(started time.Duration) {
 	t := p.resumed(started)
-	idleSince, ceded := t, t
+	idleSince, ceded, cedeEvery := t, t, goschedEvery
 	for p.admit() {
 		saved := p.pollAll(t)
 		p.yielder.looked(saved > 0)
@@ -114,7 +116,7 @@ func (p *poller) run(started time.Duration) {
 		if saved == 0 && len(p.entries) > 0 && p.yielder.yieldToPeer(t, t-idleSince >= pollerYield) {
 			t = p.yielder.last
 		}
-		cede := len(p.entries) > 0 && (saved > 0 || t-ceded >= goschedEvery)
+		cede := len(p.entries) > 0 && (saved > 0 || t-ceded >= cedeEvery)
 		if cede {
 			t = p.yielder.yieldIfDue(t)
 		}
@@ -124,9 +126,12 @@ func (p *poller) run(started time.Duration) {
 				runtime.Gosched()
 			}
 			t = p.resumed(t)
-			if ceded = t; saved > 0 {
-				idleSince = t
-			}
+			ceded = t
+		}
+		if saved == answerWorth {
+			idleSince, cedeEvery = t, loneGoschedEvery
+		} else if saved > 0 {
+			idleSince, cedeEvery = t, goschedEvery
 		}
 	}
 }
