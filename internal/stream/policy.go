@@ -260,8 +260,11 @@ func (s *Stream) awaitInvitation() bool {
 	return true
 }
 
-// isOneWay counts a Write of n bytes. The caller holds only wmu.
-func (s *Stream) isOneWay(n int) bool {
+// countOneWay counts a Write of n bytes. The caller holds only wmu.
+func (s *Stream) countOneWay(n int) {
+	if !s.remote || n == 0 {
+		return
+	}
 	p := &s.policy
 	heard := s.in.heard.Load() && s.in.heard.Swap(false)
 	if heard || n >= smallWrite {
@@ -270,7 +273,6 @@ func (s *Stream) isOneWay(n int) bool {
 		p.score = min(p.score+1, oneWayScore)
 	}
 	p.oneWay = p.score == oneWayScore || p.oneWay && p.score > 0
-	return p.oneWay
 }
 
 // staysOneWay lets a Write go round the machine and the clock. The caller holds only wmu.

@@ -43,7 +43,8 @@ func (s *Stream) Write(p []byte) (int, error) {
 	}
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
-	if n == 0 && len(p) <= anchorStep && s.linkless.Load() {
+	s.countOneWay(len(p))
+	if n == 0 && len(p) <= anchorStep && (s.linkless.Load() || s.staysOneWay()) {
 		n, err := s.anchor.Write(p)
 		if err = s.gaveToAnchor(n, bare(err)); !errors.Is(err, errAgain) {
 			return n, err
@@ -67,13 +68,14 @@ func (s *Stream) WriteBuffers(bufs [][]byte) (int, error) {
 		defer s.mu.Unlock()
 		return 0, s.interrupted(&s.writing)
 	}
+	s.countOneWay(total)
 	return s.write(bufs, 0, total)
 }
 
 // write sends the total bytes of bufs, of which the link has taken n. The caller holds wmu.
 func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
 	to := route{limit: anchorStep}
-	if n == 0 && total > 0 && (!s.remote || !s.isOneWay(total)) {
+	if n == 0 && total > 0 && !s.policy.oneWay {
 		to.leg = s.writeTo.Load()
 	}
 	left := n > 0
