@@ -27,6 +27,7 @@ static atomic_bool unavailable;
 static atomic_uint calls_before_load;
 static _Atomic int64_t counting_since;
 static atomic_int sole_caller; // the connection that has made all those calls, or -1
+static atomic_bool serves;     // an accepted connection has made some of them
 static pid_t engines_process;
 
 static char *settings[64], name[NAME_MAX + 1], path[PATH_MAX];
@@ -211,17 +212,20 @@ static bool is_crowded(void) {
 	return queued > ran / 4;
 }
 
-// In a crowd a thread must sleep, and with one connection it does so for each message.
+// In a crowd a thread must sleep. Only a server with several connections then still gains:
+// with one it sleeps for each message, and a client's peers are likely to be such.
 static bool pays_for_engine(int fd) {
 	unsigned calls = ++calls_before_load;
 	if (calls == 1) {
 		counting_since = now();
 		sole_caller = fd;
+		serves = false;
 	} else if (sole_caller != fd) {
 		sole_caller = -1;
 	}
+	if (!descriptors[fd].dialed) serves = true;
 	if (calls < LOAD_CALLS) return false;
-	if (now() - counting_since < LOAD_TIME && !(MINDS_CROWD && sole_caller == fd && is_crowded())) return true;
+	if (now() - counting_since < LOAD_TIME && !(MINDS_CROWD && (sole_caller == fd || !serves) && is_crowded())) return true;
 	calls_before_load = 0;
 	return false;
 }

@@ -213,6 +213,8 @@ long await_socket(int fd, short event, int64_t *deadline) {
 	return n > 0 ? 0 : n;
 }
 
+static bool is_watched_for_input(const struct descriptor *d) { return d->watched && (d->event.events & (EPOLLIN | EPOLLRDNORM)); }
+
 EXPORT int epoll_ctl(int set, int op, int fd, struct epoll_event *event) {
 	if (op != EPOLL_CTL_DEL && state_of(fd) == INHERITED) release(fd);
 	int result = REAL(epoll_ctl)(set, op, fd, event);
@@ -224,10 +226,11 @@ EXPORT int epoll_ctl(int set, int op, int fd, struct epoll_event *event) {
 		if (state_of(fd) != INHERITED) release(fd);
 		return result;
 	}
+	bool was_read = is_watched_for_input(d);
 	if ((d->watched = op != EPOLL_CTL_DEL)) d->event = *event;
 	d->set = set;
 	d->set_closes = descriptors[set].closes;
-	if (state_of(fd) == ADOPTED) {
+	if (state_of(fd) == ADOPTED && (was_read || is_watched_for_input(d))) {
 		struct visit v;
 		enter(&v);
 		this_waiter();
