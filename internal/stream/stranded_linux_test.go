@@ -56,6 +56,20 @@ func TestStrandedBytesWakeTheProgramsOwnEpoll(t *testing.T) {
 	}
 }
 
+func TestBytesOfAStoppedWriterWakeTheProgramsOwnEpoll(t *testing.T) {
+	r := newRig(t, "shm", nil)
+	putOnLink(t, r, []byte{1, 2})
+	s := r.ends[1]
+	wakes := epollOf(t, s, unix.EPOLLIN)
+	r.ends[0].mu.Lock() // so it answers no recall
+	defer r.ends[0].mu.Unlock()
+	s.leg.SetPatience(shortPatience)
+	for b := range byte(2) {
+		require.True(t, wakes(testenv.Patience()))
+		require.NoError(t, errors.Join(expect(s, []byte{b + 1}), s.RawControl(func(uintptr) {})))
+	}
+}
+
 func awaitBell(t *testing.T, s *Stream) {
 	eventually(t, "the bell", func() bool {
 		s.mu.Lock()
