@@ -55,8 +55,9 @@ func newDirectoryDialer(a anchor, d directory, c claim, s *server) *pairing {
 	}
 	g := p.expectGreeting(c.token[:], s.provedPlain)
 	g.dropClaim = func() { _ = c.take() }
+	made := time.Now()
 	g.withdraw = func() error {
-		if c.take() != nil {
+		if c.take() != nil && time.Since(made) < sweptAge {
 			return errGreetingSent
 		}
 		return nil
@@ -223,6 +224,9 @@ func openOwnSocket(path string) (file int, id fileID, err error) {
 
 const sweepEvery = time.Minute
 
+// sweptAge is the age at which anyone may remove a claim.
+const sweptAge = 2 * claimLife
+
 var swept cache[directory, bool]
 
 // sweep removes what killed dialers have left, and no acceptor has cleared away.
@@ -231,7 +235,7 @@ func (d directory) sweep() {
 	for _, e := range entries {
 		_, notClaim := netip.ParseAddrPort(e.Name())
 		_, isSocket := parseID(e.Name())
-		life := 2 * claimLife
+		life := sweptAge
 		if isSocket {
 			life = 2 * attemptLimit
 		} else if notClaim != nil {

@@ -199,7 +199,7 @@ func (g *greeted) Close() error {
 	case !g.pending.Load() || g.await(0):
 	case g.exposed.Load() || g.asked.Load():
 		if g.settleWithin(0) != nil {
-			_, _ = g.Anchor.CloseWrite(), g.Anchor.CloseRead() // so a greeting draws a reset, heir or not
+			_, _ = g.CloseWrite(), g.Anchor.CloseRead() // so a greeting draws a reset, heir or not
 		}
 	case g.dropClaim != nil:
 		g.dropClaim()

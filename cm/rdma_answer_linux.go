@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"io"
 	"math"
 	"net/netip"
 	"sync"
@@ -99,7 +100,7 @@ func (k *askers) answerClaim(r *rdmacm.Request) bool {
 	switch string(r.Data[:len(withdrawal)]) {
 	case withdrawal:
 		k.withdrawn.put(dialer, time.Now(), 2*claimLife)
-		r.RejectWith(k.report(dialer))
+		r.RejectWith(k.report(r.Local(), dialer))
 	case greetNow:
 		k.mu.Lock()
 		g := k.due[dialer]
@@ -108,7 +109,7 @@ func (k *askers) answerClaim(r *rdmacm.Request) bool {
 			if g != nil {
 				g.greetNow()
 			}
-			r.RejectWith(k.report(dialer))
+			r.RejectWith(k.report(r.Local(), dialer))
 		}()
 	default:
 		return false
@@ -130,7 +131,7 @@ func (k *askers) removeDue(dialer netip.AddrPort) {
 	defer k.mu.Unlock()
 	delete(k.due, plainAddr(dialer))
 	if len(k.due) == 0 && k.afterPort != nil {
-		go k.afterPort.Close()
+		go func(port io.Closer) { _ = port.Close() }(k.afterPort) // this may be its own handler
 		k.afterPort = nil
 	}
 }
@@ -151,7 +152,7 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-func (k *askers) report(dialer netip.AddrPort) []byte {
+func (k *askers) report(local, dialer netip.AddrPort) []byte {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	r := report{Magic: reportMagic, Greeted: time.Since(k.granted.get(dialer))}
@@ -159,7 +160,11 @@ func (k *askers) report(dialer netip.AddrPort) []byte {
 	if since, hearing := k.hearingSince(); k.due[dialer] != nil {
 		r.Heard = math.MaxInt64
 	} else if hearing && k.port != nil {
-		r.Heard = time.Since(later(since, k.granted.wholeSince()))
+		// A greeting that we have forgotten matters only while it is on its way.
+		if s, err := k.ns.FindConnected(local, dialer); err != nil || s.Unacked > 0 {
+			since = later(since, k.granted.wholeSince())
+		}
+		r.Heard = time.Since(since)
 	}
 	b, _ := binary.Append(nil, binary.BigEndian, r) // which cannot fail
 	return b

@@ -42,7 +42,7 @@ func TestAfterPortSpeaksOnlyForItsOwnConnections(t *testing.T) {
 	k, dialer := hearingAskers(anAsker), netip.AddrPortFrom(anAsker, 1)
 	heard := func() time.Duration {
 		var r report
-		_, err := binary.Decode(k.report(dialer), binary.BigEndian, &r)
+		_, err := binary.Decode(k.report(dialer, dialer), binary.BigEndian, &r)
 		require.NoError(t, err)
 		return r.Heard
 	}

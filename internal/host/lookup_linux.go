@@ -15,6 +15,8 @@ type Socket struct {
 	UID    uint32 // of the user who made or accepted it, as our user namespace sees it
 	V6Only bool
 
+	Unacked uint32 // bytes that a connection has been given, and that its peer may lack
+
 	// MayBeVisit is false if the socket lacks the sign of [MarkVisit]. Before Linux
 	// 5.10 there is no telling.
 	MayBeVisit bool
@@ -78,6 +80,7 @@ func (ns Namespace) lookUp(local, remote netip.AddrPort) (s Socket, err error) {
 	s = Socket{
 		Cookie:     uint64(native.Uint32(reply[44:])) | uint64(native.Uint32(reply[48:]))<<32,
 		UID:        native.Uint32(reply[64:]),
+		Unacked:    native.Uint32(reply[60:]),
 		Inode:      native.Uint32(reply[68:]),
 		MayBeVisit: true,
 		listening:  reply[1] == unix.BPF_TCP_LISTEN,

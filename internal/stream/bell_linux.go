@@ -68,11 +68,14 @@ func (b *bell) hush() (heard bool) {
 	}
 	_, _ = unix.Read(b.fd, make([]byte, 8)) // from here on it cannot be heard
 	for _, p := range b.places {
-		fired := slices.ContainsFunc(host.EpollEntries(p.set), func(e host.EpollEntry) bool {
-			return e.FD == b.fd && e.Event.Events&unix.EPOLLIN == 0
-		})
-		if !fired && p.isOneShot() {
-			_ = p.control(unix.EPOLL_CTL_MOD, p.FD, p.Event.Events) // the program may have removed it
+		var fired, untouched bool
+		for _, e := range host.EpollEntries(p.set) {
+			disarmed := e.Event.Events&^(unix.EPOLLERR|unix.EPOLLHUP|unix.EPOLLET) == unix.EPOLLONESHOT
+			fired = fired || e.FD == b.fd && disarmed
+			untouched = untouched || e.FD == p.FD && e.Inode == p.Inode && disarmed
+		}
+		if !fired && untouched && p.isOneShot() {
+			_ = p.control(unix.EPOLL_CTL_MOD, p.FD, p.Event.Events) // the program may have just removed it
 		}
 		heard = heard || fired
 	}

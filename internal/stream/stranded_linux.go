@@ -16,10 +16,10 @@ import (
 // program's own epoll sets.
 
 const (
-	// We look for those sets, and renew the bell, every lookEvery. While the process has no
-	// such set, the pause grows up to lastLook.
+	// We look for those sets, and renew the bell, every lookEvery. While the program does not
+	// wake, the pause grows up to lastLook.
 	lookEvery = 250 * time.Millisecond
-	lastLook  = time.Minute
+	lastLook  = 8 * time.Second
 
 	// A program that waits on the descriptor, and has still not called Read after so long,
 	// must be reading that too. Only an error can reach it.
@@ -33,7 +33,8 @@ type stranded struct {
 	timer *time.Timer // nil unless bytes are stranded
 	pause time.Duration
 	bell  bell
-	again bool // the program has heard it, and is to hear it again as soon as that can be
+	again bool // it is to be rung as soon as that can be
+	woke  bool // the program has heard it since the last look
 
 	// These are about the next byte.
 	read         uint64    // its place among the link's
@@ -54,23 +55,27 @@ func (s *Stream) mayRing() bool { return s.exposure.controls == 0 && s.machine.I
 // tendStranded follows all news of the link, and so comes before a Read of such bytes returns.
 func (s *Stream) tendStranded() {
 	st := &s.stranded
-	switch is := s.exposure.exposed && !s.exposure.raw && s.isStranded(); {
-	case is && st.timer == nil:
-		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: s.leg.Counters().BytesReceived}
-	case st.timer == nil:
-	case !is:
+	is := s.exposure.exposed && !s.exposure.raw && s.isStranded()
+	if !is && st.timer != nil {
 		st.bell.hush()
 		st.timer.Stop()
 		st.timer = nil
-	case s.leg.Counters().BytesReceived != st.read || !s.mayRing():
+	}
+	if !is {
+		return
+	}
+	switch read := s.leg.Counters().BytesReceived; {
+	case st.timer == nil:
+		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: read}
+	case read != st.read:
 		again := st.bell.hush() || st.announced || st.again
-		*st = stranded{timer: st.timer, again: again, read: s.leg.Counters().BytesReceived}
-		if again && s.mayRing() {
-			st.timer.Reset(0)
-		} else {
-			st.timer.Reset(lookEvery)
-		}
-	case st.again:
+		*st = stranded{timer: st.timer, again: again, read: read}
+		st.timer.Reset(lookEvery)
+	case !s.mayRing():
+		heard := st.bell.hush()
+		st.woke, st.again, st.announced = st.woke || heard, true, false
+	}
+	if st.again && s.mayRing() {
 		st.timer.Reset(0)
 	}
 }
@@ -83,16 +88,19 @@ func (s *Stream) wakeProgram() {
 	idle := s.rmu.TryLock()
 	s.takeNews()
 	if st := &s.stranded; st.timer != nil {
+		heard := st.bell.hush()
+		woke := heard || st.woke
+		st.announced, st.again, st.woke = st.announced || heard, false, false
 		st.pause = min(max(2*st.pause, lookEvery), lastLook)
-		if len(sets) > 0 {
+		if woke {
 			st.pause = lookEvery
 		}
 		st.timer.Reset(st.pause)
-		heard := st.bell.hush()
-		st.announced, st.again = st.announced || heard, false
-		if idle && s.mayRing() && host.Poll(s.socket, unix.POLLIN) == 0 {
-			s.watchHopeless(heard || !known)
-			st.bell.ring(s.socket, sets, !st.announced)
+		if idle && host.Poll(s.socket, unix.POLLIN) == 0 {
+			s.watchHopeless(woke || !known)
+			if s.mayRing() {
+				st.bell.ring(s.socket, sets, !st.announced)
+			}
 		}
 	}
 	if idle {

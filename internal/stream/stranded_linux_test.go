@@ -117,14 +117,25 @@ func TestStrandedBytesEndInAnErrorOnlyForAProgramThatWakesAndDoesNotRead(t *test
 	}
 }
 
+func TestStrandedBytesEndInAnErrorForAProgramThatLooksOnlyInControl(t *testing.T) {
+	t.Parallel()
+	s := strand(t, []byte{1}).ends[1]
+	wakes := epollOf(t, s, unix.EPOLLIN)
+	for start := time.Now(); !state(s).Broken && time.Since(start) < testenv.Patience(); time.Sleep(10 * time.Millisecond) {
+		require.True(t, wakes(testenv.Patience()))
+		require.NoError(t, s.RawControl(func(uintptr) {}))
+	}
+	require.True(t, state(s).Broken)
+}
+
 func TestStrandedBytesWakeAPollWithAnError(t *testing.T) {
 	t.Parallel()
 	s := strand(t, []byte{1}).ends[1]
-	require.NoError(t, host.Control(s.socket, func(fd int) error {
+	require.NoError(t, s.RawControl(func(fd uintptr) {
 		for {
 			if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(testenv.Patience().Milliseconds())); !errors.Is(err, unix.EINTR) {
 				require.Equal(t, 1, n)
-				return err
+				return
 			}
 		}
 	}))

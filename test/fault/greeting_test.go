@@ -244,6 +244,22 @@ func TestRDMAServerThatListensNoMoreLeavesItsPortAndMoves(t *testing.T) {
 	testnet.MoveUp(t, c, accepted)
 }
 
+func TestRDMADialerThatABusyServerHasForgottenCanHandItsSocketOn(t *testing.T) {
+	l := testnet.Listen(t, testenv.AnchoredRDMA)
+	c := testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String())
+	accepted := heirOf(t, testnet.Accept(t, l), "File") // so the listener no longer knows of it
+	t.Log("more connections are greeted than the listener remembers")
+	for range 4200 {
+		other, err := testnet.DialTo(testenv.AnchoredRDMA, l.Addr().String())
+		require.NoError(t, err)
+		served, err := l.Accept()
+		require.NoError(t, err)
+		_, err = served.Write([]byte{1})
+		require.NoError(t, errors.Join(err, served.Close(), other.Close()))
+	}
+	deliver(t, accepted, heirOf(t, c, "File"), someBytes)
+}
+
 func TestRDMASuccessorDoesNotGreetADialerThatHasWithdrawn(t *testing.T) {
 	l := testnet.Listen(t, testenv.AnchoredRDMA)
 	heir := heirOf(t, testnet.Dial(t, testenv.AnchoredRDMA, l.Addr().String()), "File")
