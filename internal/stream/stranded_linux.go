@@ -39,7 +39,8 @@ type stranded struct {
 	// These are about the next byte.
 	read         uint64    // its place among the link's
 	announced    bool      // the program has had an event for it
-	waitingSince time.Time // the program has been waiting for it at every look
+	waitedAt     time.Time // it was last seen to wait
+	waitingSince time.Time // it has kept doing so
 }
 
 func (s *Stream) isStranded() bool {
@@ -111,13 +112,17 @@ func (s *Stream) wakeProgram() {
 
 // watchHopeless resets a stream whose program keeps waking or polling, and takes no byte.
 func (s *Stream) watchHopeless(woke bool) {
-	st := &s.stranded
-	switch {
-	case s.machine.Link == move.Live || !woke && !host.MayBePolling():
-		st.waitingSince = time.Time{}
-	case st.waitingSince.IsZero():
-		st.waitingSince = time.Now()
-	case time.Since(st.waitingSince) >= hopelessAfter:
+	st, now := &s.stranded, time.Now()
+	if s.machine.Link == move.Live || !woke && !host.MayBePolling() {
+		if now.Sub(st.waitedAt) >= lookEvery {
+			st.waitingSince = time.Time{}
+		}
+		return
+	}
+	st.waitedAt = now
+	if st.waitingSince.IsZero() {
+		st.waitingSince = now
+	} else if now.Sub(st.waitingSince) >= hopelessAfter {
 		s.hold(errStranded)
 		s.feed(move.Stranded, 0)
 	}
