@@ -151,7 +151,7 @@ func ordinaryRows() []row {
 		computing,
 		{name: "Processes", title: "500 client processes, over their first 10 s", job: load(job.Processes, 500, 64), lines: []line{tcp(1)}, once: 10 * time.Second},
 		{
-			name: "Memory", title: "10,000 connections that echo 64 B", once: 2 * time.Second,
+			name: "Memory", title: "10,000 connections that echo 64 B", once: 10 * time.Second,
 			job:   job.Job{Kind: job.PingPong, Conns: 10000, Size: 64, Weigh: true},
 			lines: []line{{title: "memory for each", unit: "B/conn", against: plain, above: 16 << 10}},
 		},
