@@ -80,6 +80,11 @@ func TestRestartsLoseNoRequest(t *testing.T) {
 			})
 		}
 		client.do("unload")
+		// The last successor found the RDMA port taken, and tries again after a pause.
+		testenv.Eventually(t, func() error {
+			_, err := client.try("stay", testnet.Auto, l.Addr())
+			return err
+		})
 		fast.movesUp(client, l.Addr())
 	})
 }
