@@ -130,6 +130,11 @@ func (k *askers) removeDue(dialer netip.AddrPort) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	delete(k.due, plainAddr(dialer))
+	k.closeUnusedAfterPort()
+}
+
+// closeUnusedAfterPort is for a caller that holds mu.
+func (k *askers) closeUnusedAfterPort() {
 	if len(k.due) == 0 && k.afterPort != nil {
 		go func(port io.Closer) { _ = port.Close() }(k.afterPort) // this may be its own handler
 		k.afterPort = nil
@@ -273,6 +278,7 @@ func (k *askers) leavePort(bound host.Bound, cfg *config.Config) {
 		}})
 	}
 	k.mu.Lock()
+	defer k.mu.Unlock()
 	k.hadPortSince = time.Now()
 	if k.port.Err() == nil {
 		k.hadPortSince = k.port.Since()
@@ -282,8 +288,7 @@ func (k *askers) leavePort(bound host.Bound, cfg *config.Config) {
 		k.consulted.Close()
 		k.consulted = nil
 	}
-	k.mu.Unlock()
-	k.removeDue(netip.AddrPort{}) // the last may have greeted meanwhile
+	k.closeUnusedAfterPort() // the last may have greeted meanwhile
 }
 
 func (k *askers) takeName() {

@@ -5,18 +5,16 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/move"
 )
 
 // Unread bytes are stranded if they cannot go back to the anchor, because their link has ended
-// or their writer is stopped. The kernel then wakes nobody. So we ring a bell in the
+// or their writer is stopped. The kernel then wakes nobody. So we ring an alarm in the
 // program's own epoll sets.
 
 const (
-	// We look for those sets, and renew the bell, every lookEvery. While the program does not
+	// We look for those sets, and renew the alarm, every lookEvery. While the program does not
 	// wake, the pause grows up to lastLook.
 	lookEvery = 250 * time.Millisecond
 	lastLook  = 8 * time.Second
@@ -32,7 +30,7 @@ var errStranded = fmt.Errorf("the link failed with bytes that the descriptor can
 type stranded struct {
 	timer *time.Timer // nil unless bytes are stranded
 	pause time.Duration
-	bell  bell
+	alarm alarm
 	again bool // it is to be rung as soon as that can be
 	woke  bool // the program has heard it since the last look
 
@@ -56,24 +54,23 @@ func (s *Stream) mayRing() bool { return s.exposure.controls == 0 && s.machine.I
 // tendStranded follows all news of the link, and so comes before a Read of such bytes returns.
 func (s *Stream) tendStranded() {
 	st := &s.stranded
-	is := s.exposure.exposed && !s.exposure.raw && s.isStranded()
-	if !is && st.timer != nil {
-		st.bell.hush()
-		st.timer.Stop()
-		st.timer = nil
-	}
-	if !is {
+	if !s.exposure.exposed || s.exposure.raw || !s.isStranded() {
+		if st.timer != nil {
+			st.alarm.hush()
+			st.timer.Stop()
+			st.timer = nil
+		}
 		return
 	}
 	switch read := s.leg.Counters().BytesReceived; {
 	case st.timer == nil:
 		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: read}
 	case read != st.read:
-		again := st.bell.hush() || st.announced || st.again
+		again := st.alarm.hush() || st.announced || st.again
 		*st = stranded{timer: st.timer, again: again, read: read}
 		st.timer.Reset(lookEvery)
 	case !s.mayRing():
-		heard := st.bell.hush()
+		heard := st.alarm.hush()
 		st.woke, st.again, st.announced = st.woke || heard, true, false
 	}
 	if st.again && s.mayRing() {
@@ -81,7 +78,7 @@ func (s *Stream) tendStranded() {
 	}
 }
 
-// wakeProgram takes mu itself. It makes a new bell, which thus follows the program's sets.
+// wakeProgram takes mu itself. It makes a new alarm, which thus follows the program's sets.
 func (s *Stream) wakeProgram() {
 	sets, known := programsSets()
 	s.mu.Lock()
@@ -89,7 +86,7 @@ func (s *Stream) wakeProgram() {
 	idle := s.rmu.TryLock()
 	s.takeNews()
 	if st := &s.stranded; st.timer != nil {
-		heard := st.bell.hush()
+		heard := st.alarm.hush()
 		woke := heard || st.woke
 		st.announced, st.again, st.woke = st.announced || heard, false, false
 		st.pause = min(max(2*st.pause, lookEvery), lastLook)
@@ -97,10 +94,10 @@ func (s *Stream) wakeProgram() {
 			st.pause = lookEvery
 		}
 		st.timer.Reset(st.pause)
-		if idle && host.Poll(s.socket, unix.POLLIN) == 0 {
+		if idle && !host.Readable(s.socket) {
 			s.watchHopeless(woke || !known)
 			if s.mayRing() {
-				st.bell.ring(s.socket, sets, !st.announced)
+				st.alarm.ring(s.socket, sets, !st.announced)
 			}
 		}
 	}

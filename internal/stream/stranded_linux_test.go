@@ -70,20 +70,20 @@ func TestBytesOfAStoppedWriterWakeTheProgramsOwnEpoll(t *testing.T) {
 	}
 }
 
-func awaitBell(t *testing.T, s *Stream) {
-	eventually(t, "the bell", func() bool {
+func awaitAlarm(t *testing.T, s *Stream) {
+	eventually(t, "the alarm", func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		return s.stranded.bell.ringing()
+		return s.stranded.alarm.ringing()
 	})
 }
 
 func TestCloseAndControlTakeTheWakeUpBack(t *testing.T) {
 	s := strand(t, []byte{1}).ends[1]
 	wakes := epollOf(t, s, unix.EPOLLIN)
-	awaitBell(t, s)
+	awaitAlarm(t, s)
 	require.NoError(t, s.RawControl(func(uintptr) { require.False(t, wakes(0)) }))
-	awaitBell(t, s)
+	awaitAlarm(t, s)
 	require.NoError(t, s.Close())
 	require.False(t, wakes(0))
 }
@@ -93,7 +93,7 @@ func TestStrandedBytesUseUpAOneShotOnlyByAnEvent(t *testing.T) {
 		r := strand(t, []byte{1})
 		s := r.ends[1]
 		wakes := epollOf(t, s, unix.EPOLLIN|unix.EPOLLONESHOT)
-		awaitBell(t, s)
+		awaitAlarm(t, s)
 		require.True(t, !waits || wakes(testenv.Patience()))
 		require.NoError(t, errors.Join(expect(s, []byte{1}), send(r.ends[0], []byte{2}, 0, 1)))
 		eventually(t, "the next byte", func() bool { return host.Readable(s.socket) })

@@ -10,9 +10,9 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 )
 
-// A bell is an eventfd that gives one event in each epoll set where the program waits for a
+// An alarm is an eventfd that gives one event in each epoll set where the program waits for a
 // socket, under that socket's own data. The zero value is silent.
-type bell struct {
+type alarm struct {
 	fd     int
 	places []place
 }
@@ -32,7 +32,7 @@ func (p place) control(op, fd int, events uint32) error {
 }
 
 // ring leaves out edge-triggered entries unless edge is set.
-func (b *bell) ring(anchor socket, sets []int, edge bool) {
+func (a *alarm) ring(anchor socket, sets []int, edge bool) {
 	var file unix.Stat_t
 	if len(sets) == 0 || host.Control(anchor, func(fd int) error { return unix.Fstat(fd, &file) }) != nil {
 		return
@@ -51,27 +51,27 @@ func (b *bell) ring(anchor socket, sets []int, edge bool) {
 				_ = p.control(unix.EPOLL_CTL_MOD, p.FD, unix.EPOLLONESHOT) // our event uses the shot up
 			}
 			_ = p.control(unix.EPOLL_CTL_ADD, fd, unix.EPOLLIN|unix.EPOLLONESHOT) // if this fails, hush gives the shot back
-			b.fd, b.places = fd, append(b.places, p)
+			a.fd, a.places = fd, append(a.places, p)
 		}
 	}
-	if !b.ringing() {
+	if !a.ringing() {
 		unix.Close(fd)
 	}
 }
 
-func (b *bell) ringing() bool { return len(b.places) > 0 }
+func (a *alarm) ringing() bool { return len(a.places) > 0 }
 
 // hush reports whether the program has taken an event.
-func (b *bell) hush() (heard bool) {
-	if !b.ringing() {
+func (a *alarm) hush() (heard bool) {
+	if !a.ringing() {
 		return false
 	}
-	_, _ = unix.Read(b.fd, make([]byte, 8)) // from here on it cannot be heard
-	for _, p := range b.places {
+	_, _ = unix.Read(a.fd, make([]byte, 8)) // from here on it cannot be heard
+	for _, p := range a.places {
 		var fired, untouched bool
 		for _, e := range host.EpollEntries(p.set) {
 			disarmed := e.Event.Events&^(unix.EPOLLERR|unix.EPOLLHUP|unix.EPOLLET) == unix.EPOLLONESHOT
-			fired = fired || e.FD == b.fd && disarmed
+			fired = fired || e.FD == a.fd && disarmed
 			untouched = untouched || e.FD == p.FD && e.Inode == p.Inode && disarmed
 		}
 		if !fired && untouched && p.isOneShot() {
@@ -79,8 +79,8 @@ func (b *bell) hush() (heard bool) {
 		}
 		heard = heard || fired
 	}
-	unix.Close(b.fd)
-	b.places = nil
+	unix.Close(a.fd)
+	a.places = nil
 	return heard
 }
 
