@@ -13,6 +13,7 @@ type legReading struct {
 	lay      bool
 
 	lookTimer    *time.Timer
+	lookDue      time.Time
 	unreadAtLook bool
 	readAtLook   uint64
 	elsewhere    uint64 // bytes that the program has read from the anchor
@@ -162,7 +163,7 @@ func (c *Conn) lookSoon() {
 		return // a Read that ends comes here again
 	}
 	a.looking, a.unreadAtLook, a.readAtLook = true, c.in.unread(), c.count.BytesReceived+a.elsewhere
-	if a.lookTimer == nil {
+	if a.lookDue = time.Now().Add(a.patience); a.lookTimer == nil {
 		a.lookTimer = time.AfterFunc(a.patience, c.look)
 	} else {
 		a.lookTimer.Reset(a.patience)
@@ -173,6 +174,9 @@ func (c *Conn) look() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a := c.anchored
+	if time.Now().Before(a.lookDue) {
+		return // the timer was set again after it had fired
+	}
 	c.receiveAll()
 	c.armAndSend()
 	a.looking = false

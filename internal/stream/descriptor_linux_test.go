@@ -77,17 +77,24 @@ func TestShutdownInsideControlBeforeTheMove(t *testing.T) {
 	}, "local", "remote")
 }
 
+// holdOnLink reports whether s is in a run both ways, which no timer will then end.
+func holdOnLink(s *Stream) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.machine.Out.Phase != move.OnLink {
+		return false
+	}
+	s.policy.beat.Stop()
+	s.leg.SetPatience(time.Hour)
+	s.exposure.exposed = true // or the first use of the descriptor would shorten that
+	s.review()
+	return s.machine.Out.Phase == move.OnLink && s.machine.In.Phase == move.InRun && s.machine.In.Recall == move.NotAsked
+}
+
 // putOnLink writes b so that it lies unread on the link.
 func putOnLink(t *testing.T, r *rig, b []byte) {
-	r.moveUp(t)
+	r.until(t, func() bool { return holdOnLink(r.ends[0]) && holdOnLink(r.ends[1]) })
 	s := r.ends[0]
-	for _, end := range r.ends {
-		end.mu.Lock()
-		end.policy.beat.Stop()
-		end.leg.SetPatience(time.Hour)
-		end.exposure.exposed = true // or the first use of the descriptor would shorten that
-		end.mu.Unlock()
-	}
 	before := s.Status().Paths[config.TCP].Sent
 	_, err := s.Write(b)
 	require.NoError(t, err)
