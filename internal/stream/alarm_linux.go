@@ -1,10 +1,6 @@
 package stream
 
 import (
-	"slices"
-	"sync"
-	"time"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
@@ -33,10 +29,10 @@ func (p place) control(op, fd int, events uint32) error {
 
 // ring leaves out edge-triggered entries unless edge is set.
 func (a *alarm) ring(anchor socket, sets []int, edge bool) {
-	var file unix.Stat_t
-	if len(sets) == 0 || host.Control(anchor, func(fd int) error { return unix.Fstat(fd, &file) }) != nil {
+	if len(sets) == 0 {
 		return
 	}
+	inode := anchor.inode()
 	fd, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
 	if err != nil {
 		return
@@ -44,7 +40,7 @@ func (a *alarm) ring(anchor socket, sets []int, edge bool) {
 	for _, set := range sets {
 		for _, entry := range host.EpollEntries(set) {
 			p := place{set, entry}
-			if p.Inode != file.Ino || p.Event.Events&unix.EPOLLIN == 0 || p.isEdge() && !edge {
+			if p.Inode != inode || p.Event.Events&unix.EPOLLIN == 0 || p.isEdge() && !edge {
 				continue
 			}
 			if p.isOneShot() {
@@ -82,30 +78,4 @@ func (a *alarm) hush() (heard bool) {
 	unix.Close(a.fd)
 	a.places = nil
 	return heard
-}
-
-// lastSets spares streams that are stranded together a search each.
-var lastSets struct {
-	sync.Mutex
-	at   time.Time
-	sets []int
-	err  error
-}
-
-// programsSets returns the process's epoll sets but for ours and the runtime's, which holds ours.
-func programsSets() (sets []int, known bool) {
-	last := &lastSets
-	last.Lock()
-	defer last.Unlock()
-	if time.Since(last.at) >= lookEvery {
-		watched.Lock()
-		ours := watched.fd
-		watched.Unlock()
-		last.sets, last.err = host.EpollSets()
-		last.sets = slices.DeleteFunc(last.sets, func(set int) bool {
-			return set == ours || slices.ContainsFunc(host.EpollEntries(set), func(e host.EpollEntry) bool { return e.FD == ours })
-		})
-		last.at = time.Now()
-	}
-	return last.sets, last.err == nil
 }

@@ -11,8 +11,13 @@ import (
 	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-// detachWait is how long Detach waits for the peer to leave the link.
-const detachWait = 5 * time.Second
+const (
+	// detachWait is how long Detach waits for the peer to leave the link.
+	detachWait = 5 * time.Second
+
+	// A Control that takes longer than this may be waiting for bytes.
+	longControl = time.Millisecond
+)
 
 // exposure is what the program may have done with the descriptor, under mu.
 type exposure struct {
@@ -20,6 +25,9 @@ type exposure struct {
 	handled bool // we have given it, so there may be a copy
 	lent    bool // for a call that may have read from it, since we last counted
 	pinned  bool // the stream stays on the anchor for good
+	polled  bool // so does its receiving direction, as an epoll set of the program's has had the socket
+
+	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
 
 	controls, detaching int // calls that are under way
 
@@ -67,15 +75,27 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 	if s.leg != nil {
 		s.prepareControl()
 	}
-	endAhead, read := !s.machine.In.Plain() && !s.socket.endTaken(), s.in.read.Load()
+	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
+	endAhead, read := inRun && !s.socket.endTaken(), s.in.read.Load()
 	s.mu.Unlock()
 	defer func() {
-		if endAhead && s.tookEndEarly(read) {
+		if hopeless || endAhead && s.tookEndEarly(read) {
 			err = errUnreadInLink
 		}
-		s.endControl()
+		s.endControl(inRun)
 	}()
+	if inRun {
+		defer time.AfterFunc(longControl, s.onLongControl).Stop()
+	}
 	return bare(raw.Control(f))
+}
+
+func (s *Stream) onLongControl() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.exposure.controls > 0 && !s.machine.In.Recalling() {
+		s.feed(move.Recall, 0)
+	}
 }
 
 func (s *Stream) prepareControl() {
@@ -84,10 +104,7 @@ func (s *Stream) prepareControl() {
 	// Bytes that a Read is about to take are not there to be counted on TCP either.
 	if s.unread > 0 && s.rmu.TryLock() {
 		s.rmu.Unlock()
-		if pause := time.Now().Add(shortPatience); pause.After(s.policy.inviteAt) {
-			s.policy.inviteAt = pause
-		}
-		s.feed(move.Recall, 0)
+		s.recallFor(shortPatience)
 	}
 	s.awaitUntil(s.answerWait(), func() bool {
 		// What f writes must overtake neither a note nor bytes that go back.
@@ -109,9 +126,17 @@ func (s *Stream) tookEndEarly(read uint64) bool {
 	return s.in.read.Load() == read && s.socket.endTaken()
 }
 
-func (s *Stream) endControl() {
+// endControl is told whether the peer was free to use the link as the Control began.
+func (s *Stream) endControl(inRun bool) {
+	now := time.Now()
+	if inRun {
+		surveyNow(now)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if now.After(s.exposure.controlledAt) {
+		s.exposure.controlledAt = now
+	}
 	if s.leg != nil && s.machine.Life == move.Open {
 		s.checkBypass()
 		s.checkOptions()
@@ -119,11 +144,23 @@ func (s *Stream) endControl() {
 			s.countForeignReads()
 			s.rmu.Unlock()
 		}
+		s.checkPolled()
 	}
 	s.exposure.controls--
 	s.exposure.lent = true
 	s.publish(s.machine)
 	s.review()
+}
+
+// checkPolled follows a Control that may have added the socket to an epoll set.
+func (s *Stream) checkPolled() {
+	m := &s.machine
+	if m.In.Plain() || !s.mayBePolled() || m.In.Recalling() {
+		return
+	}
+	if s.recallFor(firstPause); s.exposure.polled {
+		s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked })
+	}
 }
 
 // checkOptions follows the settings of the socket that a link would not honour.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
@@ -94,6 +95,7 @@ func (s *Stream) Attach(m Meeting) (err error) {
 	s.history.links++
 	if s.history.links == 1 {
 		s.socket.prepare()
+		s.exposure.linkedAt = time.Now()
 	}
 	s.history.adapter, s.history.why = m.Adapter, nil
 	s.leg.SetReadDeadline(s.reading.at)

@@ -28,8 +28,8 @@ const (
 	longPatience  = 100 * time.Millisecond
 
 	// The direction then stays there for firstPause, and four times as long after each
-	// run of which no Read took a byte. A program that waits in its own epoll thus loses
-	// less than a twentieth of its time.
+	// run of which no Read took a byte. A program that polls a descriptor which it has kept
+	// thus loses less than a twentieth of its time.
 	firstPause = 250 * time.Millisecond
 	lastPause  = 5 * time.Minute
 
@@ -122,7 +122,8 @@ const (
 // invite lets the peer begin a run, if that is due. Only a Read does so, since a program
 // that reads its descriptor instead must find everything there. The caller holds rmu too.
 func (s *Stream) invite() bool {
-	if !s.machine.MayInvite() || s.keepsToAnchor() || s.in.shut || time.Now().Before(s.policy.inviteAt) {
+	if !s.machine.MayInvite() || s.keepsToAnchor() || s.in.shut || s.exposure.polled ||
+		time.Now().Before(s.policy.inviteAt) || s.mayBePolled() {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}
@@ -160,8 +161,17 @@ func (s *Stream) onBytesLying() {
 		p.pause = min(max(4*p.pause, firstPause), lastPause)
 		p.inviteAt = time.Now().Add(p.pause)
 		s.recordOwnRecall()
+		s.exposure.controlledAt = time.Now() // the program may have used a descriptor that it kept
 	}
 	s.feed(move.Lay, 0)
+}
+
+// recallFor takes the receiving direction off the link for at least so long.
+func (s *Stream) recallFor(pause time.Duration) {
+	if end := time.Now().Add(pause); end.After(s.policy.inviteAt) {
+		s.policy.inviteAt = end
+	}
+	s.feed(move.Recall, 0)
 }
 
 // awaitAnswer lets Reads go on if the peer is slow to answer a recall.

@@ -127,6 +127,18 @@ func (s socket) trouble() (failed, hungUp bool) {
 	return events&unix.POLLERR != 0, events&unix.POLLHUP != 0
 }
 
+// inode is zero once the socket is closed.
+func (s socket) inode() (inode uint64) {
+	_ = s.Control(func(fd uintptr) { inode = inodeOf(int(fd)) })
+	return inode
+}
+
+func inodeOf(fd int) uint64 {
+	var file unix.Stat_t
+	_ = unix.Fstat(fd, &file) // which leaves a zero
+	return file.Ino
+}
+
 func (s socket) peerEnded() bool {
 	at, err := host.TCPOffsets(s, false)
 	return err == nil && at.PeerEnded

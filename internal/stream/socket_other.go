@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -41,7 +42,10 @@ func offerLast(bool, func(uintptr) bool) (outcome, error)    { return outcome{},
 
 type stranded struct{}
 
-func (*Stream) tendStranded() {}
+func (*Stream) tendStranded()           {}
+func (*Stream) isHopeless() bool        { return false }
+func (*Stream) mayBePolled() bool       { return false }
+func surveyNow(time.Time) time.Duration { return 0 }
 
 type watch struct{}
 

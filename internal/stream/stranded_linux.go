@@ -2,6 +2,7 @@ package stream
 
 import (
 	"fmt"
+	"slices"
 	"syscall"
 	"time"
 
@@ -11,7 +12,7 @@ import (
 
 // Unread bytes are stranded if they cannot go back to the anchor, because their link has ended
 // or their writer is stopped. The kernel then wakes nobody. So we ring an alarm in the
-// program's own epoll sets.
+// program's own epoll sets, which can only have got the socket since the run was invited.
 
 const (
 	// We look for those sets, and renew the alarm, every lookEvery. While the program does not
@@ -19,8 +20,8 @@ const (
 	lookEvery = 250 * time.Millisecond
 	lastLook  = 8 * time.Second
 
-	// A program that waits on the descriptor, and has still not called Read after so long,
-	// must be reading that too. Only an error can reach it.
+	// A program that polls the descriptor or looks at it in Control, and has still not called
+	// Read after so long, may be waiting to see the bytes there. Only an error can reach it.
 	hopelessAfter = 7 * time.Second
 )
 
@@ -32,13 +33,12 @@ type stranded struct {
 	pause time.Duration
 	alarm alarm
 	again bool // it is to be rung as soon as that can be
-	woke  bool // the program has heard it since the last look
 
 	// These are about the next byte.
 	read         uint64    // its place among the link's
+	since        time.Time // it has been the next
 	announced    bool      // the program has had an event for it
-	waitedAt     time.Time // it was last seen to wait
-	waitingSince time.Time // it has kept doing so
+	pollingSince time.Time // each look has found a thread that polls for it
 }
 
 func (s *Stream) isStranded() bool {
@@ -64,14 +64,14 @@ func (s *Stream) tendStranded() {
 	}
 	switch read := s.leg.Counters().BytesReceived; {
 	case st.timer == nil:
-		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), read: read}
+		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), again: s.exposure.polled, read: read, since: time.Now()}
 	case read != st.read:
 		again := st.alarm.hush() || st.announced || st.again
-		*st = stranded{timer: st.timer, again: again, read: read}
+		*st = stranded{timer: st.timer, again: again, read: read, since: time.Now()}
 		st.timer.Reset(lookEvery)
 	case !s.mayRing():
-		heard := st.alarm.hush()
-		st.woke, st.again, st.announced = st.woke || heard, true, false
+		st.alarm.hush()
+		st.again, st.announced = true, false
 	}
 	if st.again && s.mayRing() {
 		st.timer.Reset(0)
@@ -80,24 +80,23 @@ func (s *Stream) tendStranded() {
 
 // wakeProgram takes mu itself. It makes a new alarm, which thus follows the program's sets.
 func (s *Stream) wakeProgram() {
-	sets, known := programsSets()
+	surveyNow(time.Now().Add(-lookEvery))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	idle := s.rmu.TryLock()
 	s.takeNews()
 	if st := &s.stranded; st.timer != nil {
 		heard := st.alarm.hush()
-		woke := heard || st.woke
-		st.announced, st.again, st.woke = st.announced || heard, false, false
+		st.announced, st.again = st.announced || heard, false
 		st.pause = min(max(2*st.pause, lookEvery), lastLook)
-		if woke {
+		if heard {
 			st.pause = lookEvery
 		}
 		st.timer.Reset(st.pause)
 		if idle && !host.Readable(s.socket) {
-			s.watchHopeless(woke || !known)
+			s.watchPolling()
 			if s.mayRing() {
-				st.alarm.ring(s.socket, sets, !st.announced)
+				st.alarm.ring(s.socket, lastSurvey().sets, !st.announced)
 			}
 		}
 	}
@@ -107,20 +106,30 @@ func (s *Stream) wakeProgram() {
 	}
 }
 
-// watchHopeless resets a stream whose program keeps waking or polling, and takes no byte.
-func (s *Stream) watchHopeless(woke bool) {
-	st, now := &s.stranded, time.Now()
-	if s.machine.Link == move.Live || !woke && !host.MayBePolling() {
-		if now.Sub(st.waitedAt) >= lookEvery {
-			st.waitingSince = time.Time{}
-		}
-		return
-	}
-	st.waitedAt = now
-	if st.waitingSince.IsZero() {
-		st.waitingSince = now
-	} else if now.Sub(st.waitingSince) >= hopelessAfter {
+// watchPolling resets a stream whose program keeps waiting in poll or select for bytes that
+// will never wake it.
+func (s *Stream) watchPolling() {
+	switch st := &s.stranded; {
+	case s.machine.Link == move.Live || !s.isPolledNow():
+		st.pollingSince = time.Time{}
+	case st.pollingSince.IsZero():
+		st.pollingSince = time.Now()
+	case time.Since(st.pollingSince) >= hopelessAfter:
 		s.hold(errStranded)
 		s.feed(move.Stranded, 0)
 	}
+}
+
+func (s *Stream) isPolledNow() bool {
+	fds, err := host.PolledForInput()
+	if err != nil {
+		return s.exposure.controls > 0
+	}
+	inode := s.socket.inode()
+	return slices.ContainsFunc(fds, func(fd int) bool { return inodeOf(fd) == inode })
+}
+
+// isHopeless reports whether a Control is to say that the descriptor lacks bytes.
+func (s *Stream) isHopeless() bool {
+	return s.stranded.timer != nil && time.Since(s.stranded.since) >= hopelessAfter
 }

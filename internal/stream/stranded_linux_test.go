@@ -101,43 +101,51 @@ func TestStrandedBytesUseUpAOneShotOnlyByAnEvent(t *testing.T) {
 	}
 }
 
-// This needs a process in which no thread polls.
-func TestStrandedBytesEndInAnErrorOnlyForAProgramThatWakesAndDoesNotRead(t *testing.T) {
-	slow, busy, raw := strand(t, []byte{1}), strand(t, []byte{1}), strand(t, []byte{1}).ends[1]
-	busyWakes := epollOf(t, busy.ends[1], unix.EPOLLIN|unix.EPOLLET)
-	require.True(t, busyWakes(testenv.Patience()))
-	wakes := epollOf(t, raw, unix.EPOLLIN)
-	for start := time.Now(); !state(raw).Broken && time.Since(start) < testenv.Patience(); {
-		require.True(t, wakes(testenv.Patience()))
-		require.False(t, busyWakes(0), "there has been no new edge")
+// pollFor waits in poll or select for fd's input, and reports whether that came within limit.
+var pollFor = map[string]func(fd int, limit time.Duration) bool{
+	"poll": func(fd int, limit time.Duration) bool {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(limit.Milliseconds()))
+		return n > 0
+	},
+	"select": func(fd int, limit time.Duration) bool {
+		var set unix.FdSet
+		set.Set(fd)
+		timeout := unix.NsecToTimeval(limit.Nanoseconds())
+		n, _ := unix.Select(fd+1, &set, nil, nil, &timeout)
+		return n > 0
+	},
+}
+
+func TestStrandedBytesResetOnlyAProgramThatPollsForThem(t *testing.T) {
+	slow, busy := strand(t, []byte{1}), strand(t, []byte{1})
+	wakes := epollOf(t, busy.ends[1], unix.EPOLLIN)
+	var calls []func() error
+	for _, polls := range pollFor {
+		s := strand(t, []byte{1}).ends[1]
+		calls = append(calls, func() error {
+			err := s.RawControl(func(fd uintptr) {
+				for woke := false; !woke; {
+					woke = polls(int(fd), testenv.Patience())
+				}
+			})
+			return errors.Join(err, expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET))
+		})
 	}
-	together(t, func() error { return errors.Join(expect(raw, []byte{1}), endsWith(raw, syscall.ECONNRESET)) })
+	together(t, append(calls, func() error {
+		for start := time.Now(); time.Since(start) < hopelessAfter+4*lookEvery; {
+			wakes(lookEvery)
+		}
+		return nil
+	})...)
 	for _, r := range []*rig{slow, busy} {
 		require.NoError(t, errors.Join(expect(r.ends[1], []byte{1}), r.exchange()))
 	}
 }
 
-func TestStrandedBytesEndInAnErrorForAProgramThatLooksOnlyInControl(t *testing.T) {
+func TestControlSaysThatBytesAreStranded(t *testing.T) {
 	t.Parallel()
-	s := strand(t, []byte{1}).ends[1]
-	wakes := epollOf(t, s, unix.EPOLLIN)
-	for start := time.Now(); !state(s).Broken && time.Since(start) < testenv.Patience(); time.Sleep(10 * time.Millisecond) {
-		require.True(t, wakes(testenv.Patience()))
-		require.NoError(t, s.RawControl(func(uintptr) {}))
-	}
-	require.True(t, state(s).Broken)
-}
-
-func TestStrandedBytesWakeAPollWithAnError(t *testing.T) {
-	t.Parallel()
-	s := strand(t, []byte{1}).ends[1]
-	require.NoError(t, s.RawControl(func(fd uintptr) {
-		for {
-			if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(testenv.Patience().Milliseconds())); !errors.Is(err, unix.EINTR) {
-				require.Equal(t, 1, n)
-				return
-			}
-		}
-	}))
-	together(t, func() error { return errors.Join(expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET)) })
+	r := strand(t, []byte{1})
+	s := r.ends[1]
+	eventually(t, "an error", func() bool { return errors.Is(s.RawControl(func(uintptr) {}), errUnreadInLink) })
+	require.NoError(t, errors.Join(expect(s, []byte{1}), r.exchange(), s.RawControl(func(uintptr) {})))
 }

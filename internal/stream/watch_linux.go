@@ -91,6 +91,15 @@ func (w *watch) control(anchor socket, op int, events uint32) error {
 	return os.NewSyscallError("epoll_ctl", err)
 }
 
+// withWatchedSet keeps the set open for f, and reports whether there is one.
+func withWatchedSet(f func(fd int)) bool {
+	watched.Lock()
+	file := watched.file
+	watched.Unlock()
+	raw, err := file.SyscallConn()
+	return err == nil && raw.Control(func(fd uintptr) { f(int(fd)) }) == nil
+}
+
 // setLinger is how long the set outlasts its last anchor, so that connections which follow
 // each other do not each make one.
 const setLinger = 50 * time.Millisecond

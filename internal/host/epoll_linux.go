@@ -2,25 +2,38 @@ package host
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-// EpollSets returns the descriptors of this process's epoll sets. It looks at them all.
-func EpollSets() (sets []int, err error) {
-	entries, err := os.ReadDir("/proc/self/fd")
-	for _, e := range entries {
-		if target, _ := os.Readlink("/proc/self/fd/" + e.Name()); target == "anon_inode:[eventpoll]" {
-			fd, _ := strconv.Atoi(e.Name())
+// DescriptorNumbers returns a number that is above all of this process's descriptors.
+func DescriptorNumbers() (n int, err error) {
+	status, err := os.ReadFile("/proc/self/status")
+	if err == nil {
+		_, rest, _ := strings.Cut(string(status), "\nFDSize:")
+		_, err = fmt.Sscan(rest, &n)
+	}
+	return n, err
+}
+
+// EpollSetsWithout returns the epoll sets below limit that do not hold member, which must be
+// one itself. It adds member to each for a moment, where it can give no event.
+func EpollSetsWithout(member, limit int) (sets []int) {
+	for fd := range limit {
+		switch err := unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, member, &unix.EpollEvent{}); {
+		case err == nil:
+			_ = unix.EpollCtl(fd, unix.EPOLL_CTL_DEL, member, nil) // unless the set has just been closed
+			sets = append(sets, fd)
+		case !errors.Is(err, unix.EBADF) && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EEXIST):
 			sets = append(sets, fd)
 		}
 	}
-	return sets, err
+	return sets
 }
 
 // An EpollEntry is a file's place in an epoll set.
@@ -44,21 +57,4 @@ func EpollEntries(set int) (entries []EpollEntry) {
 		}
 	}
 	return entries
-}
-
-// MayBePolling reports false if no thread of this process is asleep in poll or select.
-func MayBePolling() bool {
-	threads, _ := filepath.Glob("/proc/self/task/*/wchan")
-	told := false
-	for _, thread := range threads {
-		function, _ := os.ReadFile(thread)
-		switch name, _, _ := strings.Cut(string(function), "."); name {
-		case "poll_schedule_timeout", "do_poll", "do_sys_poll", "do_select":
-			return true
-		case "", "0":
-		default:
-			told = true
-		}
-	}
-	return !told
 }

@@ -1,0 +1,80 @@
+package stream
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/move"
+)
+
+func isPolled(s *Stream) bool { return errors.Is(s.Status().Why, errPolled) }
+
+// receivesByTCP checks that each byte for the listener's end is on its socket before any Read.
+func receivesByTCP(t *testing.T, r *rig) {
+	s := r.ends[1]
+	before := s.Status().Paths[config.TCP].Received
+	for range 50 {
+		require.NoError(t, r.exchange())
+		require.True(t, state(s).In.Plain())
+	}
+	require.Equal(t, before+50, s.Status().Paths[config.TCP].Received)
+	r.until(t, func() bool { return state(s).Out.Phase == move.OnLink })
+}
+
+func TestSocketThatControlAddsToAnEpollSetReceivesByTCP(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		for _, moved := range []bool{false, true} {
+			r := newRig(t, kind, nil)
+			if moved {
+				putOnLink(t, r, nil)
+			}
+			require.NoError(t, r.ends[1].RawControl(func(uintptr) { epollOf(t, r.ends[1], unix.EPOLLIN) }))
+			eventually(t, "the end of the run", func() bool { return state(r.ends[1]).In.Plain() })
+			receivesByTCP(t, r)
+			r.until(t, func() bool { return isPolled(r.ends[1]) })
+			require.False(t, isPolled(r.ends[0]))
+		}
+	}, "local", "remote")
+}
+
+func TestSocketThatJoinsAnEpollSetUnseenComesToReceiveByTCP(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "local", nil)
+	s := r.ends[1]
+	s.Expose()
+	r.moveUp(t)
+	epollOf(t, s, unix.EPOLLIN)
+	r.until(t, func() bool { return isPolled(s) })
+	receivesByTCP(t, r)
+}
+
+// A processor that is taken away makes a Control long, so one of several must do.
+func TestShortControlLeavesTheRunAlone(t *testing.T) {
+	r := newRig(t, "local", nil)
+	s, kept := r.ends[1], false
+	r.until(t, func() bool {
+		if !holdOnLink(r.ends[0]) || !holdOnLink(s) {
+			return false
+		}
+		require.NoError(t, s.RawControl(func(uintptr) {}))
+		kept = holdOnLink(s)
+		return kept
+	})
+	require.True(t, kept)
+}
+
+func TestBytesWakeAControlThatWaitsForThem(t *testing.T) {
+	r := newRig(t, "local", nil)
+	putOnLink(t, r, nil) // so no patience runs out
+	s := r.ends[1]
+	require.NoError(t, s.RawControl(func(uintptr) {
+		require.NoError(t, send(r.ends[0], []byte{1}, 0, 1))
+		eventually(t, "the byte", func() bool { return host.Readable(s.socket) })
+	}))
+	require.NoError(t, expect(s, []byte{1}))
+}
