@@ -34,6 +34,7 @@ func sdprunRows() (rows []row) {
 	add("GoRedis", "go-redis GETSET", job.Redis, 50, 1.8, redisServer, nil)
 	add("RedisBenchmark", "redis-benchmark GET", job.Redis, 1, 3, redisServer, redisBenchmark)
 	add("RedisBenchmark", "redis-benchmark GET", job.Redis, 50, 1.5, redisServer, redisBenchmark)
+	rows[len(rows)-1].mayStay = true // a pool between two programs under sdprun is left to TCP
 	add("Pgbench", "pgbench -S", job.Redis, 1, 2, postgres, pgbench)
 	add("Pgbench", "pgbench -S", job.Redis, 16, 0.9, postgres, pgbench)
 	rows[len(rows)-1].mayStay = true // each backend is too slow to load the engine

@@ -72,7 +72,7 @@ func (k *Leg) WriteSome(total int, next func([]byte) int) (n int, err error) {
 		if err = c.writeError(); err != nil || !c.openMessage(total-n) {
 			break
 		}
-		copied := next(o.open[o.used:])
+		copied := next(o.open[o.used:min(len(o.open), o.used+total-n)])
 		n += copied
 		c.filled(copied, total-n)
 	}

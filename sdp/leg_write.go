@@ -30,6 +30,8 @@ type legWriting struct {
 	uncertain []byte    // the rest of them, once the link has ended
 
 	wantsRoom       bool
+	wantsTaken      bool // it is in AwaitTaken, so the peer's engine can do nothing for it
+	patient         bool
 	stallTimer      *time.Timer
 	stallWatched    bool
 	progressAtStall uint64
@@ -218,11 +220,42 @@ func (c *Conn) progress() (_ uint64, caughtUp bool) {
 	return uint64(c.win.limit) + c.count.BytesSent, false
 }
 
+// Reading returns how many bytes the program has read, and whether more are known to wait.
+func (k *Leg) Reading() (read uint64, unread bool) {
+	k.c.mu.Lock()
+	defer k.c.mu.Unlock()
+	return k.c.count.BytesReceived, k.c.in.unread()
+}
+
+// AwaitTaken follows a Write on shared memory, and reports whether the peer's program has read
+// all of it. It gives up within twice StallAfter, or if patient twice that of a remote link.
+func (k *Leg) AwaitTaken(patient bool) (taken bool) {
+	c, a := &k.c, &k.a
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	a.wantsRoom, a.wantsTaken, a.patient = true, true, patient
+	for {
+		tracker, ok := c.link.(link.ReadTracker)
+		if !ok {
+			break // it has been given back
+		}
+		tracker.SeeReleases()
+		if _, taken = c.progress(); taken || c.ending.gone || c.interrupted(&c.writer) != nil {
+			break
+		}
+		c.wait(&c.writer, link.Room, true)
+		c.receiveAll()
+		c.sendDue()
+	}
+	a.wantsRoom, a.wantsTaken, a.patient = false, false, false
+	return taken
+}
+
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.
 func (k *Leg) StallAfter() time.Duration { return k.a.stallAfter() }
 
 func (a *anchoring) stallAfter() time.Duration {
-	if a.remote != nil {
+	if a.remote != nil || a.patient {
 		return remoteStallAfter * a.pace
 	}
 	return stallAfter
@@ -235,12 +268,21 @@ func (c *Conn) watchStall() {
 		return
 	}
 	a.stallWatched = true
-	a.progressAtStall, _ = c.progress()
+	a.progressAtStall = c.stallProgress()
 	if a.stallTimer == nil {
 		a.stallTimer = time.AfterFunc(a.stallAfter(), c.onStallTimer)
 	} else {
 		a.stallTimer.Reset(a.stallAfter())
 	}
+}
+
+// stallProgress changes while a Write may go on waiting.
+func (c *Conn) stallProgress() uint64 {
+	if c.anchored.wantsTaken {
+		return c.count.BytesSent
+	}
+	progress, _ := c.progress()
+	return progress
 }
 
 func (c *Conn) onStallTimer() {
@@ -249,9 +291,9 @@ func (c *Conn) onStallTimer() {
 	a := c.anchored
 	a.stallWatched = false
 	c.receiveAndWake()
-	switch now, _ := c.progress(); {
+	switch {
 	case !a.wantsRoom || c.writer.want == 0:
-	case now == a.progressAtStall:
+	case c.stallProgress() == a.progressAtStall:
 		c.barWrites()
 	default:
 		c.watchStall()

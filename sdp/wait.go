@@ -206,7 +206,7 @@ func (c *Conn) armAndSend() {
 		}
 		c.spillIfBlocked()
 		want := c.sendControl()
-		if want|c.writer.want != 0 && c.nudgedAt != c.activity() {
+		if want|c.writer.want != 0 && c.nudgedAt != c.activity() && (c.anchored == nil || !c.anchored.wantsTaken) {
 			c.nudgedAt = c.activity()
 			c.link.Nudge()
 		}

@@ -11,20 +11,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// DescriptorNumbers returns a number that is above all of this process's descriptors.
-func DescriptorNumbers() (n int, err error) {
-	status, err := os.ReadFile("/proc/self/status")
-	if err == nil {
-		_, rest, _ := strings.Cut(string(status), "\nFDSize:")
-		_, err = fmt.Sscan(rest, &n)
-	}
-	return n, err
-}
-
-// EpollSetsWithout returns the epoll sets below limit that do not hold member, which must be
+// EpollSetsWithout returns this process's epoll sets that do not hold member, which must be
 // one itself. It adds member to each for a moment, where it can give no event.
-func EpollSetsWithout(member, limit int) (sets []int) {
-	for fd := range limit {
+func EpollSetsWithout(member int) (sets []int, err error) {
+	folder, err := os.Open("/proc/self/fd")
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Close()
+	names, err := folder.Readdirnames(0)
+	for _, name := range names {
+		fd, _ := strconv.Atoi(name)
 		switch err := unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, member, &unix.EpollEvent{}); {
 		case err == nil:
 			_ = unix.EpollCtl(fd, unix.EPOLL_CTL_DEL, member, nil) // unless the set has just been closed
@@ -33,7 +30,7 @@ func EpollSetsWithout(member, limit int) (sets []int) {
 			sets = append(sets, fd)
 		}
 	}
-	return sets
+	return sets, err
 }
 
 // An EpollEntry is a file's place in an epoll set.
@@ -43,9 +40,12 @@ type EpollEntry struct {
 	Event unix.EpollEvent
 }
 
-// EpollEntries returns what a set holds now.
-func EpollEntries(set int) (entries []EpollEntry) {
-	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(set))
+// EpollEntries returns what a set holds now, which is nothing if it has been closed.
+func EpollEntries(set int) (entries []EpollEntry, err error) {
+	info, err := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(set))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
 	for line := range strings.Lines(string(info)) {
 		var e EpollEntry
 		var data, position uint64
@@ -56,5 +56,5 @@ func EpollEntries(set int) (entries []EpollEntry) {
 			entries = append(entries, e)
 		}
 	}
-	return entries
+	return entries, err
 }

@@ -159,6 +159,9 @@ type LongSpinner interface {
 
 // ReadTracker is a link in shared memory, which can tell how much the peer has read.
 type ReadTracker interface {
+	// SeeReleases has Room wait for a release that is later than this call.
+	SeeReleases()
+
 	// ReadMark is where the engine keeps its counts, until Close.
 	ReadMark() *Mark
 

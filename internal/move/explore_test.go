@@ -17,6 +17,7 @@ type scenario struct {
 	name   string
 	remote bool
 	raw    int8    // 1 if the programs may read their descriptors at any time
+	inStep bool    // a Write waits for its reader
 	bytes  [2]int8 // that each end may write
 
 	bounds
@@ -42,7 +43,7 @@ var scenarios = []scenario{
 	{name: "local, three runs", bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, recalls: 1, endings: 1, links: 1}},
 	{name: "local, the descriptor", bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, links: 1}},
 	{name: "local, both ways", bytes: [2]int8{1, 1}, bounds: bounds{runs: 2, endings: 1, links: 1}},
-	{name: "local, a raw reader", raw: 1, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, recalls: 1, whims: 1, endings: 1, links: 1}},
+	{name: "local, a raw reader", raw: 1, inStep: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, recalls: 1, whims: 1, endings: 1, links: 1}},
 	{name: "remote, three runs", remote: true, bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, endings: 1, faults: 1, links: 1}},
 	{name: "remote, a recall", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, endings: 2, faults: 1, links: 1}},
 	{name: "remote, the descriptor", remote: true, bytes: [2]int8{1, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, faults: 1, links: 1}},
@@ -195,7 +196,7 @@ func (x side) checkAlways() string {
 		return "a clean EOF hides that the peer died with bytes unread"
 	case (x.m.Broken || x.reset && !harmless) && !x.hasLetGo() && !tcpMayReset && !x.mayReset:
 		return "the stream is reset where TCP would deliver"
-	case x.s.raw == 1 && !x.hasLetGo() && !x.peer.dead && !x.mayOvertake && x.anchorIsAhead():
+	case x.s.raw == 1 && !x.hasLetGo() && x.anchorIsAhead():
 		return "a raw read would miss a byte"
 	}
 	return ""

@@ -63,6 +63,8 @@ func TestSeededFaultsAreFound(t *testing.T) {
 		})},
 		"a raw reader's bytes stay": {"local, a raw reader", "a raw read would miss a byte",
 			altering(func(_ Event, m *Machine, _ *Actions) { m.In.Raw, m.Out.Raw = false, false })},
+		"a Write does not wait for a raw reader": {"local, a raw reader", "a raw read would miss a byte",
+			func(s *scenario) { s.inStep = false }},
 		"no run ends":               {local, "an honest peer is blamed", forgetting(SendDown)},
 		"unread bytes stay":         {local, "the program's own epoll never wakes", forgetting(SendRecall)},
 		"the anchor is not watched": {remote, "Read is stuck", ignoring(Stirred)},

@@ -58,7 +58,7 @@ const (
 	NoDebt  Debt = iota
 	Copied       // the peer has them too
 	Sole         // the peer may not
-	Counted      // nor does the program know that
+	Counted      // nor does the program know that; or the peer is raw, and may never look at them
 )
 
 // settled reports whether the anchor can take the program's next bytes.
@@ -66,7 +66,9 @@ func (o Sender) settled() bool { return o.Phase == OnAnchor || o.Phase == Left |
 
 // Owes reports whether a Write that has no bytes left must still wait, as some of
 // them may depend on this process.
-func (o Sender) Owes() bool { return o.Phase == Stopping || o.Phase == Backing || o.Phase == Repeating }
+func (o Sender) Owes() bool {
+	return o.Phase == Stopping || o.Phase == Backing || o.Phase == Repeating || o.Raw && (o.Phase == Falling || o.Phase == Fetching)
+}
 
 // MayRise reports whether a Write may begin a run on the link.
 func (m Machine) MayRise() bool {
@@ -92,13 +94,13 @@ func (s *step) sendingEvent(e Event) {
 	case Impatient:
 		s.change(Left, OnAnchor)
 		s.change(Fetching, OnAnchor)
-		if s.Life == Leaving && o.Phase == Repeating {
-			o.Raw = false // the link still has what the kernel will not take
+		if s.Life == Leaving && o.Phase == Repeating && o.Raw {
+			o.Raw, o.Debt = false, Counted // the link need not stay until the kernel has room
 		}
 	case Flushed:
 		o.Phase, o.Debt = OnAnchor, NoDebt
 	case Abandoned:
-		if o.Debt == Sole && s.Life == Open {
+		if (o.Debt == Sole || o.Debt == Copied && o.Raw) && s.Life == Open {
 			o.Debt = Counted
 		}
 	case Pass:

@@ -200,7 +200,8 @@ func (x side) writerTimer() bool {
 	case (phase == Left || phase == Fetching) && leaves:
 		x.mayStayDark = x.mayStayDark || !x.peer.unread.empty()
 	case phase == Repeating && x.m.Life == Leaving && x.m.Out.Raw:
-		x.mayOvertake = true
+	case phase == OnLink && x.call == committed && x.s.inStep:
+		return x.fed(Leave)
 	default:
 		return false
 	}
@@ -241,7 +242,6 @@ func (x side) writeInControl() bool {
 		return false // Control waits for that
 	}
 	x.writeRaw()
-	x.mayOvertake = x.s.raw == 1
 	return x.fed(Bypassed)
 }
 
@@ -259,7 +259,7 @@ func (x side) continueWrite() bool {
 	case checked:
 		return x.commit()
 	case committed:
-		if x.confirmed < x.sent && !x.down {
+		if x.confirmed < x.sent && !x.down || x.s.inStep && x.gateOpen && !x.down && !x.peer.unread.empty() {
 			return false
 		}
 		// After its commit a Write looks for a recall, which may have crossed it.

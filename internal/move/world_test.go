@@ -135,7 +135,6 @@ type shared struct {
 	// These mark the cases in which package move promises less than TCP.
 	mayReset    bool
 	mayStayDark bool
-	mayOvertake bool
 }
 
 // side is one end of a world, as its steps see it.

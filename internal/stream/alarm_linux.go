@@ -38,7 +38,8 @@ func (a *alarm) ring(anchor socket, sets []int, edge bool) {
 		return
 	}
 	for _, set := range sets {
-		for _, entry := range host.EpollEntries(set) {
+		entries, _ := host.EpollEntries(set) // the next look tries again
+		for _, entry := range entries {
 			p := place{set, entry}
 			if p.Inode != inode || p.Event.Events&unix.EPOLLIN == 0 || p.isEdge() && !edge {
 				continue
@@ -64,8 +65,9 @@ func (a *alarm) hush() (heard bool) {
 	}
 	_, _ = unix.Read(a.fd, make([]byte, 8)) // from here on it cannot be heard
 	for _, p := range a.places {
-		var fired, untouched bool
-		for _, e := range host.EpollEntries(p.set) {
+		entries, err := host.EpollEntries(p.set)
+		fired, untouched := false, err != nil // an event too many does less harm than none
+		for _, e := range entries {
 			disarmed := e.Event.Events&^(unix.EPOLLERR|unix.EPOLLHUP|unix.EPOLLET) == unix.EPOLLONESHOT
 			fired = fired || e.FD == a.fd && disarmed
 			untouched = untouched || e.FD == p.FD && e.Inode == p.Inode && disarmed

@@ -55,7 +55,9 @@ func (s *Stream) expose() {
 
 // lendDescriptor returns the RawConn through which the program gets it.
 func (s *Stream) lendDescriptor() syscall.RawConn {
-	s.expose()
+	if s.expose(); !s.exposure.handled {
+		s.exposure.controlledAt = time.Now()
+	}
 	s.exposure.handled, s.exposure.lent = true, true
 	raw, _ := s.anchor.SyscallConn() // fails only for a nil connection
 	return raw
@@ -76,13 +78,14 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 		s.prepareControl()
 	}
 	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
+	wantsRun := inRun || s.wantsRun()
 	endAhead, read := inRun && !s.socket.endTaken(), s.in.read.Load()
 	s.mu.Unlock()
 	defer func() {
 		if hopeless || endAhead && s.tookEndEarly(read) {
 			err = errUnreadInLink
 		}
-		s.endControl(inRun)
+		s.endControl(wantsRun)
 	}()
 	if inRun {
 		defer time.AfterFunc(longControl, s.onLongControl).Stop()
@@ -126,11 +129,11 @@ func (s *Stream) tookEndEarly(read uint64) bool {
 	return s.in.read.Load() == read && s.socket.endTaken()
 }
 
-// endControl is told whether the peer was free to use the link as the Control began.
-func (s *Stream) endControl(inRun bool) {
+// endControl is told whether the receiving direction was on the link, or due to be.
+func (s *Stream) endControl(wantsRun bool) {
 	now := time.Now()
-	if inRun {
-		surveyNow(now)
+	if wantsRun {
+		surveyIfQuick(now)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -155,10 +158,13 @@ func (s *Stream) endControl(inRun bool) {
 // checkPolled follows a Control that may have added the socket to an epoll set.
 func (s *Stream) checkPolled() {
 	m := &s.machine
-	if m.In.Plain() || !s.mayBePolled() || m.In.Recalling() {
+	if m.In.Plain() || !s.mayBePolled() {
 		return
 	}
-	if s.recallFor(firstPause); s.exposure.polled {
+	if !m.In.Recalling() {
+		s.recallFor(firstPause)
+	}
+	if s.exposure.polled {
 		s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked })
 	}
 }

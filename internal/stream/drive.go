@@ -9,6 +9,7 @@ import (
 
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // This file turns what the link and the anchor have to tell into events, and carries
@@ -76,11 +77,14 @@ func (s *Stream) publishReceiving(before move.Receiver) {
 func (s *Stream) publishSending() {
 	m := s.machine
 	s.toAnchor.Store(m.Link == move.Live && m.Out.Phase == move.OnAnchor && m.MayWrite())
-	if m.Out.Phase == move.OnLink && s.exposure.controls == 0 {
-		s.writeTo.Store(s.leg)
-	} else {
-		s.writeTo.Store(nil)
+	var to, toRaw *sdp.Leg
+	if settled := m.Out.Phase == move.OnLink && s.exposure.controls == 0; settled && m.Out.Raw {
+		toRaw = s.leg
+	} else if settled {
+		to = s.leg
 	}
+	s.writeTo.Store(to)
+	s.writeToRaw.Store(toRaw)
 }
 
 func (s *Stream) carryOut(actions move.Actions) {

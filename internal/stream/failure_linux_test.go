@@ -10,10 +10,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
-	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/internal/test/memlink"
 )
@@ -129,26 +127,6 @@ func TestCloseHandsTheKernelAllThatIsOwed(t *testing.T) {
 	together(t, r.ends[0].Close)
 	exit(r.ends[0])
 	together(t, func() error { return errors.Join(expect(r.ends[1], b[:n]), expectEOF(r.ends[1])) })
-}
-
-func TestCloseDoesNotWaitForARawReader(t *testing.T) {
-	r, b := newRig(t, "local", nil), noise(1, 200_000)
-	s, reader := r.ends[0], r.ends[1]
-	reader.mu.Lock()
-	reader.exposure.raw = true
-	reader.mu.Unlock()
-	r.until(t, func() bool {
-		cause(s, move.Leave)
-		return state(s).Out.Raw
-	})
-	putOnLink(t, r, b)
-	// This leaves the kernel no room, however large its buffer.
-	require.NoError(t, reader.anchor.(*net.TCPConn).SetReadBuffer(4096))
-	require.NoError(t, host.Control(s.socket, func(fd int) error {
-		return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 1)
-	}))
-	together(t, s.Close)
-	together(t, func() error { return errors.Join(expect(reader, b), expectEOF(reader)) })
 }
 
 func TestExitWithBytesOwedIsNoCleanEnd(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
@@ -34,6 +35,21 @@ func TestBytesAfterTheMoveStayOffTheAnchor(t *testing.T) {
 		st := r.ends[1].Status()
 		require.GreaterOrEqual(t, st.Paths[st.Chosen].Received, uint64(len(b)))
 	}, "local", "remote")
+}
+
+// A peer with Nagle's rule would otherwise wait for the kernel's timer.
+func TestWriterOnTheLinkAcknowledgesAtOnce(t *testing.T) {
+	r := newRig(t, "local", nil)
+	s := r.ends[0]
+	r.moveUp(t)
+	cause(s, move.Leave)
+	require.NoError(t, host.Control(s.socket, func(fd int) error { return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) }))
+	r.moveUp(t)
+	require.NoError(t, host.Control(s.socket, func(fd int) error {
+		quick, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK)
+		require.Equal(t, 1, quick)
+		return err
+	}))
 }
 
 func TestSettledStreamAllocatesNothing(t *testing.T) {

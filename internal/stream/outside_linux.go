@@ -6,12 +6,15 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet/internal/cpu"
+	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/sdp"
@@ -25,7 +28,7 @@ import (
 type Outside struct {
 	*Stream
 	fd     int
-	riseAt time.Time // under wmu
+	missed atomic.Int32 // small sends that took the anchor, and those that held up other streams
 }
 
 const (
@@ -33,6 +36,11 @@ const (
 	// it has sent. It then keeps to the anchor for fullPause.
 	roomWait  = 300 * time.Microsecond
 	fullPause = 20 * time.Millisecond
+
+	// It waits takeWait for a raw reader to take each piece. The kernel has room for one.
+	takeWait       = 100 * time.Microsecond
+	forcedTakeWait = 5 * time.Millisecond
+	pieceLen       = 64 << 10
 )
 
 // NewOutside takes a new stream whose program has read and written so many bytes on fd.
@@ -64,11 +72,15 @@ func (s *Outside) Follow(changed func()) {
 	}
 }
 
-// HasHadLink reports whether the two ends have ever paired.
-func (s *Outside) HasHadLink() bool {
+// Lap reports whether the two ends have ever paired. If so, it counts the sends since the last
+// call for which the link was of no use, unless an operator has wanted that.
+func (s *Outside) Lap() (paired bool, missed int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.history.links > 0
+	if missed = int(s.missed.Swap(0)); s.policy.down || s.history.why == errPeerDown || s.movesAreForced() { //nolint:errorlint // it is never wrapped
+		missed = 0
+	}
+	return s.history.links > 0, missed
 }
 
 // Outlook is what a read would find.
@@ -96,7 +108,7 @@ func (s *Outside) Look(arm func(*sdp.Leg, link.Link)) Outlook {
 		return lookAt(s.leg, arm)
 	}
 	// The program may have used up the kernel's edge while the anchor's turn had not come.
-	return Outlook{Ready: s.socket.waiting() > 0 || s.socket.peerEnded()}
+	return Outlook{Ready: host.Poll(s.socket, unix.POLLIN)&unix.POLLIN != 0}
 }
 
 func lookAt(leg *sdp.Leg, arm func(*sdp.Leg, link.Link)) (o Outlook) {
@@ -191,21 +203,26 @@ func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
-	leg, left := s.writeTo.Load(), false
-	if leg != nil && !s.untouched() {
-		leg = nil
+	to, left := s.settledRoute(), false
+	if to.leg != nil && !s.untouched() {
+		to = route{}
 	}
-	for ; n < total && err == nil; leg = nil {
-		if leg == nil && !s.linkless.Load() {
-			leg, err = s.route(left)
+	for ; n < total && err == nil; to = (route{}) {
+		if to.leg == nil && !s.linkless.Load() {
+			to, err = s.route(left)
 		}
 		sent := 0
 		switch {
 		case err != nil:
-		case leg != nil:
-			sent, left = s.sendOnLink(leg, &bufs, total-n), true
+		case to.raw:
+			sent = s.sendInStep(to.leg, &bufs, total-n)
+		case to.leg != nil:
+			sent, left = s.sendOnLink(to.leg, &bufs, total-n), true
 		default:
 			sent, err = s.writeSome(route{limit: anchorStep}, bufs, 0)
+			if total < smallWrite {
+				s.missed.Add(1)
+			}
 			Consume(&bufs, sent)
 			for len(bufs) > 0 && len(bufs[0]) == 0 {
 				bufs = bufs[1:]
@@ -253,17 +270,62 @@ func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 			return n
 		}
 		before := time.Now()
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // the reader may need this core
-		waited += 2 * time.Since(before)                         // the look takes about as long
+		yieldCore()
+		waited += 2 * time.Since(before) // the look takes about as long
 	}
-	s.riseAt = time.Now().Add(fullPause)
+	s.lockstep.riseAt = time.Now().Add(fullPause)
 	return n
 }
 
-// route is chooseRoute for a write that may not wait for the kernel. It returns nil for the anchor.
-func (s *Outside) route(left bool) (*sdp.Leg, error) {
+// yieldCore is for a reader that needs it.
+func yieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// lastInStep is the descriptor on which the process has last waited for a raw reader.
+var lastInStep atomic.Int32
+
+// sendInStep returns once the reader has taken the bytes that it counts, or the run is over.
+func (s *Outside) sendInStep(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
+	for goesOn := true; goesOn; {
+		piece := min(total-n, pieceLen)
+		alone := lastInStep.Swap(int32(s.fd)) == int32(s.fd)
+		if s.beginStep(leg, alone); !alone {
+			s.missed.Add(1)
+		}
+		sent := s.sendOnLink(leg, bufs, piece)
+		since := time.Now()
+		goesOn = s.endStep(leg, sent, since, sent == piece && s.spinUntilTaken(leg, since))
+		if n += sent; goesOn && n == total {
+			return n
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.leave()
+	s.review()
+	s.feed(move.Abandoned, 0)
+	return n
+}
+
+func (s *Outside) spinUntilTaken(leg *sdp.Leg, since time.Time) bool {
+	limit := takeWait
+	if s.movesAreForced() {
+		limit = forcedTakeWait
+	}
+	for ; time.Since(since) < limit; yieldCore() {
+		for range 16 {
+			if _, taken := leg.Progress(); taken {
+				return true
+			}
+			cpu.Pause()
+		}
+	}
+	return false
+}
+
+// route is chooseRoute for a write that may not wait for the kernel.
+func (s *Outside) route(left bool) (route, error) {
 	if err := s.socket.Control(func(uintptr) {}); err != nil {
-		return nil, err // the descriptor was closed behind our back
+		return route{}, err // the descriptor was closed behind our back
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -274,27 +336,20 @@ func (s *Outside) route(left bool) (*sdp.Leg, error) {
 	for ; ; s.review() {
 		switch m := s.machine; {
 		case m.Life != move.Open:
-			return nil, net.ErrClosed
+			return route{}, net.ErrClosed
 		case !m.MayWrite():
-			return nil, s.reportOr(syscall.EPIPE)
-		case m.Out.Phase == move.OnLink, m.MayRise() && time.Now().After(s.riseAt) && s.rise():
-			return s.leg, nil
+			return route{}, s.reportOr(syscall.EPIPE)
+		case m.Out.Phase == move.OnLink, s.rise():
+			return route{leg: s.leg, raw: m.Out.Raw}, nil
 		case m.Out.Phase == move.OnAnchor, m.Out.Phase == move.Left:
 			s.feed(move.Pass, 0)
-			return nil, nil
+			return route{}, nil
 		case m.Out.Phase == move.Repeating:
-			return nil, syscall.EAGAIN
+			return route{}, syscall.EAGAIN
 		default:
 			s.await(time.Now().Add(time.Millisecond))
 		}
 	}
-}
-
-// Flush ends our run, so that a raw reader's socket has all that we have written.
-func (s *Outside) Flush() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.leave()
 }
 
 // Leave closes the stream, but not its socket. With heir set, the socket may have other holders.

@@ -97,6 +97,8 @@ func (s *Stream) recallReason() reason {
 	return forNow
 }
 
+func (s *Stream) movesAreForced() bool { return s.config.Settings.Moves != config.MoveWhenLively }
+
 // keepsToAnchor reports whether no run may begin, in either direction.
 func (s *Stream) keepsToAnchor() bool {
 	e := &s.exposure
@@ -119,11 +121,14 @@ const (
 	readyRaw     = 2
 )
 
+func (s *Stream) wantsRun() bool {
+	return s.machine.MayInvite() && !s.in.shut && !s.exposure.polled && !time.Now().Before(s.policy.inviteAt)
+}
+
 // invite lets the peer begin a run, if that is due. Only a Read does so, since a program
 // that reads its descriptor instead must find everything there. The caller holds rmu too.
 func (s *Stream) invite() bool {
-	if !s.machine.MayInvite() || s.keepsToAnchor() || s.in.shut || s.exposure.polled ||
-		time.Now().Before(s.policy.inviteAt) || s.mayBePolled() {
+	if s.keepsToAnchor() || !s.wantsRun() || s.mayBePolled() {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}
@@ -195,7 +200,10 @@ func (s *Stream) rise() bool {
 		return false
 	}
 	silence := time.Since(p.lastOnAnchor)
-	if silence >= maxSilence || silence >= maxWriteGap && s.config.Settings.Moves == config.MoveWhenLively {
+	if silence >= maxSilence || silence >= maxWriteGap && !s.movesAreForced() {
+		return false
+	}
+	if time.Now().Before(s.lockstep.riseAt) {
 		return false
 	}
 	if s.machine.Out.Raw && s.socket.unsent() > beatLen {
@@ -218,6 +226,7 @@ func (s *Stream) rise() bool {
 		p.beat.Reset(maxSilence - silence)
 	}
 	s.writing.suspend(s.anchor.SetWriteDeadline)
+	s.socket.ackAtOnce()
 	s.recordUp(&s.history.sending)
 	s.feed(move.Rose, 0)
 	return true

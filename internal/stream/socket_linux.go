@@ -197,6 +197,9 @@ func (s socket) withRoom(n int, f func()) {
 		size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
 		locks, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
 		s.growSendBuffer(n)
+		if limit, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT); unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32) == nil {
+			defer func() { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, limit) }()
+		}
 		f()
 		if grown, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); err != nil || grown == size {
 			return
@@ -220,6 +223,12 @@ func setSendBuffer(fd, size int) {
 	if have, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size > have/2 {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
 	}
+}
+
+// ackAtOnce stops the kernel from keeping acknowledgements for an answer that will not pass it.
+// Nagle's rule would hold the peer's next small write up for those.
+func (s socket) ackAtOnce() {
+	_ = s.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
 }
 
 // shutRead works on a socket that has no connection too, though the kernel then gives an error.

@@ -31,6 +31,7 @@ func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }
 func (socket) growSendBuffer(int)          {}
 func (socket) withRoom(int, func())        {}
+func (socket) ackAtOnce()                  {}
 func (socket) shutRead()                   {}
 func (socket) dissolve()                   {}
 
@@ -42,10 +43,10 @@ func offerLast(bool, func(uintptr) bool) (outcome, error)    { return outcome{},
 
 type stranded struct{}
 
-func (*Stream) tendStranded()           {}
-func (*Stream) isHopeless() bool        { return false }
-func (*Stream) mayBePolled() bool       { return false }
-func surveyNow(time.Time) time.Duration { return 0 }
+func (*Stream) tendStranded()     {}
+func (*Stream) isHopeless() bool  { return false }
+func (*Stream) mayBePolled() bool { return false }
+func surveyIfQuick(time.Time)     {}
 
 type watch struct{}
 

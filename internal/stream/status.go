@@ -93,6 +93,8 @@ func (s *Stream) Status() status.Stream {
 	}
 	if s.policy.down {
 		st.Why = errDown
+	} else if s.exposure.polled && st.Why == nil {
+		st.Why = errPolled
 	}
 	if st.Why != nil {
 		st.Chosen = tcp

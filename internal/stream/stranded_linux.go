@@ -35,7 +35,7 @@ type stranded struct {
 	again bool // it is to be rung as soon as that can be
 
 	// These are about the next byte.
-	read         uint64    // its place among the link's
+	read         uint64    // its place in the stream
 	since        time.Time // it has been the next
 	announced    bool      // the program has had an event for it
 	pollingSince time.Time // each look has found a thread that polls for it
@@ -62,7 +62,7 @@ func (s *Stream) tendStranded() {
 		}
 		return
 	}
-	switch read := s.leg.Counters().BytesReceived; {
+	switch read := s.leg.Counters().BytesReceived + s.in.read.Load(); {
 	case st.timer == nil:
 		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), again: s.exposure.polled, read: read, since: time.Now()}
 	case read != st.read:
@@ -89,15 +89,17 @@ func (s *Stream) wakeProgram() {
 		heard := st.alarm.hush()
 		st.announced, st.again = st.announced || heard, false
 		st.pause = min(max(2*st.pause, lookEvery), lastLook)
-		if heard {
-			st.pause = lookEvery
-		}
-		st.timer.Reset(st.pause)
 		if idle && !host.Readable(s.socket) {
 			s.watchPolling()
 			if s.mayRing() {
 				st.alarm.ring(s.socket, lastSurvey().sets, !st.announced)
 			}
+		}
+		if heard || !st.pollingSince.IsZero() {
+			st.pause = lookEvery
+		}
+		if st.timer != nil {
+			st.timer.Reset(st.pause)
 		}
 	}
 	if idle {
@@ -123,7 +125,8 @@ func (s *Stream) watchPolling() {
 func (s *Stream) isPolledNow() bool {
 	fds, err := host.PolledForInput()
 	if err != nil {
-		return s.exposure.controls > 0
+		since := s.stranded.pollingSince
+		return s.exposure.controls > 0 && (since.IsZero() || s.exposure.controlledAt.Before(since))
 	}
 	inode := s.socket.inode()
 	return slices.ContainsFunc(fds, func(fd int) bool { return inodeOf(fd) == inode })
@@ -131,5 +134,5 @@ func (s *Stream) isPolledNow() bool {
 
 // isHopeless reports whether a Control is to say that the descriptor lacks bytes.
 func (s *Stream) isHopeless() bool {
-	return s.stranded.timer != nil && time.Since(s.stranded.since) >= hopelessAfter
+	return s.stranded.timer != nil && s.machine.In.Before == 0 && time.Since(s.stranded.since) >= hopelessAfter
 }

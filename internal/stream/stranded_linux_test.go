@@ -146,6 +146,12 @@ func TestControlSaysThatBytesAreStranded(t *testing.T) {
 	t.Parallel()
 	r := strand(t, []byte{1})
 	s := r.ends[1]
-	eventually(t, "an error", func() bool { return errors.Is(s.RawControl(func(uintptr) {}), errUnreadInLink) })
+	eventually(t, "stranded bytes", func() bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.stranded.since = time.Now().Add(-hopelessAfter)
+		return s.stranded.timer != nil
+	})
+	require.ErrorIs(t, s.RawControl(func(uintptr) {}), errUnreadInLink)
 	require.NoError(t, errors.Join(expect(s, []byte{1}), r.exchange(), s.RawControl(func(uintptr) {})))
 }

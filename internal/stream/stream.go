@@ -22,6 +22,7 @@ type Stream struct {
 
 	// These say how a call may go round the machine. They are set under mu.
 	readFrom, writeTo atomic.Pointer[sdp.Leg] // the direction is settled on this link
+	writeToRaw        atomic.Pointer[sdp.Leg] // in place of writeTo, if the reader is raw
 	linkless          atomic.Bool             // the anchor is all that there is
 	toAnchor          atomic.Bool             // there is a link, but only a Write can begin to use it
 	untidy            atomic.Bool             // whoever lets go of rmu must review
@@ -45,6 +46,7 @@ type Stream struct {
 	out              outbound
 	reading, writing deadline
 	policy           policy
+	lockstep         lockstep
 	exposure         exposure
 	stranded         stranded
 	ending           ending

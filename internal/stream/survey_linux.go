@@ -1,9 +1,12 @@
 package stream
 
 import (
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/host"
 )
@@ -17,19 +20,18 @@ const (
 	// added to a set outside Control.
 	surveyEvery = time.Second
 
-	// Surveys take one part in surveyShare of any time that is longer than surveySpan. Their
-	// cost is reckoned, since a clock would count our waits for a processor too.
+	// Surveys take one part in surveyShare of a processor, over any time longer than surveySpan.
 	surveyShare = 20
 	surveySpan  = 400 * time.Millisecond
 
-	costOfSurvey = 20 * time.Microsecond
-	costOfNumber = 100 * time.Nanosecond
-	costOfEntry  = 4 * time.Microsecond
+	// A Control waits for a survey unless the last one took longer than this.
+	quickSurvey = time.Millisecond
 )
 
 // A survey is what one search has found. It never changes.
 type survey struct {
 	began  time.Time
+	cost   time.Duration
 	sets   []int           // but for ours and the runtime's
 	inodes map[uint64]bool // of the files in them
 }
@@ -60,21 +62,45 @@ func surveyNow(since time.Time) time.Duration {
 	} else if wait := surveys.paidAt.Sub(found.began); wait > 0 {
 		return wait
 	}
-	numbers, err := host.DescriptorNumbers()
-	if err == nil && withWatchedSet(func(ours int) { found.sets = host.EpollSetsWithout(ours, numbers) }) {
-		for _, set := range found.sets {
-			for _, entry := range host.EpollEntries(set) {
-				found.inodes[entry.Inode] = true
-			}
-		}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	before := threadTime()
+	err := found.search()
+	if found.cost = threadTime() - before; err == nil {
 		surveys.last.Store(found)
 	}
 	if floor := found.began.Add(-surveySpan); surveys.paidAt.Before(floor) {
 		surveys.paidAt = floor
 	}
-	cost := costOfSurvey + time.Duration(numbers)*costOfNumber + time.Duration(len(found.inodes))*costOfEntry
-	surveys.paidAt = surveys.paidAt.Add(surveyShare * cost)
+	surveys.paidAt = surveys.paidAt.Add(surveyShare * found.cost)
 	return 0
+}
+
+func (found *survey) search() (err error) {
+	found.sets, err = programsSets()
+	for _, set := range found.sets {
+		entries, err := host.EpollEntries(set)
+		if err != nil {
+			return err
+		}
+		for _, entry := range entries {
+			found.inodes[entry.Inode] = true
+		}
+	}
+	return err
+}
+
+func threadTime() time.Duration {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // every Linux has that clock
+	return time.Duration(t.Nano())
+}
+
+// surveyIfQuick is surveyNow for a call of the program's.
+func surveyIfQuick(since time.Time) {
+	if lastSurvey().cost <= quickSurvey {
+		surveyNow(since)
+	}
 }
 
 // orderSurvey has one made in the background.
@@ -100,11 +126,13 @@ func (s *Stream) mayBePolled() bool {
 	last := lastSurvey()
 	if len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
 		e.polled = true
-		s.recordLasting(errPolled)
+		s.history.receiving = tcp
+		s.record(tcp, errPolled.Cause)
 		return true
 	}
 	// A program that has sets may have added this socket by reflection, as soon as it had it.
-	stale := !last.began.After(e.controlledAt) || len(last.sets) > 0 && last.began.Before(e.linkedAt)
+	age := e.linkedAt.Sub(last.began)
+	stale := !last.began.After(e.controlledAt) || age >= surveyEvery || age > 0 && len(last.sets) > 0
 	if stale || time.Since(last.began) >= surveyEvery {
 		orderSurvey()
 	}

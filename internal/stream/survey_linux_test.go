@@ -68,6 +68,18 @@ func TestShortControlLeavesTheRunAlone(t *testing.T) {
 	require.True(t, kept)
 }
 
+func TestControlBeforeEachReadLetsARunBegin(t *testing.T) {
+	r := newRig(t, "local", nil)
+	s := r.ends[1]
+	r.moveUp(t)
+	cause(s, move.Recall)
+	eventually(t, "the end of the run", func() bool { return state(s).In.Plain() })
+	eventually(t, "an invitation", func() bool {
+		err := errors.Join(send(r.ends[0], []byte{1}, 0, 1), s.RawControl(func(uintptr) {}), expect(s, []byte{1}))
+		return err == nil && !state(s).In.Plain()
+	})
+}
+
 func TestBytesWakeAControlThatWaitsForThem(t *testing.T) {
 	r := newRig(t, "local", nil)
 	putOnLink(t, r, nil) // so no patience runs out

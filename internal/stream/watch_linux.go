@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/host"
 )
 
 // A call that is blocked on a link does not see the anchor fail, nor the peer come
@@ -91,13 +93,23 @@ func (w *watch) control(anchor socket, op int, events uint32) error {
 	return os.NewSyscallError("epoll_ctl", err)
 }
 
-// withWatchedSet keeps the set open for f, and reports whether there is one.
-func withWatchedSet(f func(fd int)) bool {
+// programsSets returns the process's epoll sets but for ours and the runtime's, which holds ours.
+func programsSets() (sets []int, err error) {
+	ours := watchedSet()
+	raw, err := ours.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	if raw.Control(func(fd uintptr) { sets, err = host.EpollSetsWithout(int(fd)) }) != nil || watchedSet() != ours {
+		return nil, os.ErrClosed
+	}
+	return sets, err
+}
+
+func watchedSet() *os.File {
 	watched.Lock()
-	file := watched.file
-	watched.Unlock()
-	raw, err := file.SyscallConn()
-	return err == nil && raw.Control(func(fd uintptr) { f(int(fd)) }) == nil
+	defer watched.Unlock()
+	return watched.file
 }
 
 // setLinger is how long the set outlasts its last anchor, so that connections which follow

@@ -74,9 +74,9 @@ func (s *Stream) WriteBuffers(bufs [][]byte) (int, error) {
 
 // write sends the total bytes of bufs, of which the link has taken n. The caller holds wmu.
 func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
-	to := route{limit: anchorStep}
+	var to route
 	if n == 0 && total > 0 && !s.policy.oneWay {
-		to.leg = s.writeTo.Load()
+		to = s.settledRoute()
 	}
 	left := n > 0
 	for ; ; to.leg = nil {
@@ -88,7 +88,7 @@ func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
 		} else if to.leg == nil {
 			to = route{limit: anchorStep}
 		}
-		k, err := s.writeSome(to, bufs, n)
+		k, err := s.writeOn(to, bufs, n)
 		n += k
 		left = to.leg != nil && err != nil
 		if left && !errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, errAgain) {
@@ -98,6 +98,21 @@ func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
 			return n, err
 		}
 	}
+}
+
+// settledRoute has no link unless a Write may go round the machine.
+func (s *Stream) settledRoute() route {
+	if leg := s.writeToRaw.Load(); leg != nil {
+		return route{leg: leg, raw: true}
+	}
+	return route{leg: s.writeTo.Load()}
+}
+
+func (s *Stream) writeOn(to route, bufs [][]byte, skip int) (int, error) {
+	if to.raw {
+		return s.writeInStep(to, bufs, skip)
+	}
+	return s.writeSome(to, bufs, skip)
 }
 
 // writeSome writes bytes of bufs that follow the first skip.
@@ -176,7 +191,8 @@ func (s *Stream) gaveToAnchor(n int, err error) error {
 // A route is where a Write goes on.
 type route struct {
 	leg   *sdp.Leg
-	limit int // without a leg, the most bytes that the anchor gets for now
+	raw   bool // so is its reader
+	limit int  // without a leg, the most bytes that the anchor gets for now
 
 	done      bool
 	uncounted int // of the bytes that the link took, if the Write has failed
@@ -212,10 +228,8 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 			return route{done: true}, nil
 		case phase == move.OnLink && s.policy.oneWay:
 			s.leave()
-		case phase == move.OnLink:
-			return route{leg: s.leg}, nil
-		case phase == move.OnAnchor && !empty && s.rise():
-			return route{leg: s.leg}, nil
+		case phase == move.OnLink, phase == move.OnAnchor && !empty && s.rise():
+			return route{leg: s.leg, raw: m.Out.Raw}, nil
 		case phase == move.OnAnchor && !empty && s.awaitInvitation():
 		case phase == move.OnAnchor, phase == move.Left:
 			s.out.uncertain = 0
@@ -283,7 +297,7 @@ func (s *Stream) pay() {
 		return
 	}
 	n, err := s.socket.send(o.owed)
-	if n < len(o.owed) && !anchorFailed(err) && s.machine.Out.Debt == move.Copied {
+	if n < len(o.owed) && !anchorFailed(err) && (s.machine.Out.Debt == move.Copied || !s.remote) {
 		// Their reader may take nothing until the kernel has them all.
 		s.socket.withRoom(len(o.owed)-n, func() {
 			var more int

@@ -53,7 +53,7 @@ func TestServerWaitsInItsOwnEpoll(t *testing.T) {
 		onStages(t, network, func(t *testing.T, connect func(*testing.T) (a, b sdpnet.Conn)) {
 			for _, events := range []uint32{unix.EPOLLIN, unix.EPOLLIN, unix.EPOLLIN | unix.EPOLLET, unix.EPOLLIN | unix.EPOLLET} {
 				client, server := connect(t)
-				reader, fast := newEpollReader(t, server, events), fastReceived(server)
+				reader := newEpollReader(t, server, events)
 				served := testnet.Go(func() error {
 					defer server.Close()
 					_, err := io.Copy(struct{ io.Writer }{server}, struct{ io.Reader }{reader})
@@ -66,15 +66,10 @@ func TestServerWaitsInItsOwnEpoll(t *testing.T) {
 					return errors.Join(err, client.CloseWrite())
 				})
 				require.NoError(t, errors.Join(served.Wait(t), err))
-				require.Equal(t, fast, fastReceived(server), "epoll would wake late for bytes on the link")
+				require.Equal(t, sdpnet.TCP, sdpnet.InfoOf(server).Receiving, "epoll would wake late for bytes on the link")
 			}
 		})
 	})
-}
-
-func fastReceived(c net.Conn) uint64 {
-	paths := sdpnet.InfoOf(c).Paths
-	return paths.SHM.Received + paths.RDMA.Received
 }
 
 // handovers give a connection's socket to an heir, and close the connection.

@@ -158,6 +158,15 @@ func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
 	e.finish("switch!!", 4<<20)
 }
 
+func TestAConnectionWhoseWritesWaitInVainIsGivenBack(t *testing.T) {
+	p := start(t, with(checked(python, "testdata/pair.py", "reader_is_never_there"), "SDPNET_DEBUG=1"))
+	eventually(t, "the engine has given it back", func() bool { return strings.Contains(p.String(), "its writes do better there") })
+}
+
+func TestAPoolOfConnectionsToTheShimStaysOnTCP(t *testing.T) {
+	output(t, checked(python, "testdata/pair.py", "pool"))
+}
+
 func TestAHandlerMayWrite(t *testing.T) {
 	e := startSwitched(t, "handler_writes")
 	for alarms := 0; alarms < 1000; {
@@ -175,11 +184,11 @@ func TestAHandlerMayWrite(t *testing.T) {
 // Each case holds on TCP too, and has the engine's log show that it ran on a link.
 func TestResultsAreThoseOfTCP(t *testing.T) {
 	for name := range strings.FieldsSeq(`close_under_read reset_under_write reset_under_read pending_signal many_threads
-		vfork_before_move copied_before_connect reset_shows_in_poll small_buffers finer_epoll peer_exits`) {
+		vfork_before_move copied_before_connect reset_shows_in_poll small_buffers finer_epoll unseen_at_both_ends peer_dies`) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			output(t, exec.Command(python, "testdata/pair.py", name))
-			require.Contains(t, output(t, with(checked(python, "testdata/pair.py", name), "SDPNET_DEBUG=1")), "to=shm")
+			require.Contains(t, output(t, with(checked(python, "testdata/pair.py", name), forced, "SDPNET_DEBUG=1")), "to=shm")
 		})
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -20,6 +21,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sdpnet/sdpnet"
+	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
@@ -34,6 +36,9 @@ const (
 	sanitized = strict + " -g -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 	python = "/usr/bin/python3"
+
+	// Where both ends are under sdprun, a busy machine would otherwise keep them on TCP.
+	forced = "SDPNET_TEST_MOVE=eager"
 )
 
 var folder = os.Getenv(folderVariable)
@@ -51,6 +56,7 @@ func TestMain(m *testing.M) {
 		if err := testenv.LoopbackUp(); err != nil {
 			panic(err)
 		}
+		config.SetMoves(testenv.Eager) // so our Writes bear with a reader on a busy machine
 		m.Run()
 	}
 }
@@ -92,6 +98,11 @@ func checked(args ...string) *exec.Cmd {
 func with(cmd *exec.Cmd, env ...string) *exec.Cmd {
 	cmd.Env = append(cmd.Environ(), env...)
 	return cmd
+}
+
+func forceMoves(t *testing.T) {
+	name, value, _ := strings.Cut(forced, "=")
+	t.Setenv(name, value)
 }
 
 func output(t *testing.T, cmd *exec.Cmd) string {

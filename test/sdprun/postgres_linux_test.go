@@ -68,6 +68,7 @@ func (s *session) query(q string) string {
 }
 
 func TestPostgreSQL(t *testing.T) {
+	forceMoves(t)
 	found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/postgres")
 	require.NotEmpty(t, found, "install postgresql")
 	bin, data, port := filepath.Dir(found[0])+"/", filepath.Join(openFolder(t), "data"), newPort()
@@ -90,7 +91,7 @@ func TestPostgreSQL(t *testing.T) {
 
 	// Its own client keeps the books straight.
 	output(t, pgbench("-i", "-q"))
-	bank := start(t, pgbench("-n", "-c", "4", "-j", "2", "-T", "600"))
+	bank := start(t, pgbench("-n", "-c", "2", "-j", "2", "-T", "600"))
 	awaitLinks(t, bank.Process.Pid, 500_000)
 	require.NoError(t, bank.Process.Kill())
 	awaitState("application_name = 'pgbench'", 0)

@@ -18,7 +18,7 @@ func TestPythonsOwnTests(t *testing.T) {
 		args = append(args, "-i", other)
 	}
 	plain := start(t, exec.Command(python, args...))
-	moved := start(t, with(shimmed(append([]string{python}, args...)...), "SDPNET_TEST_MOVE=eager", "SDPNET_DEBUG=1"))
+	moved := start(t, with(shimmed(append([]string{python}, args...)...), forced, "SDPNET_DEBUG=1"))
 	failures := func(p *process) []string {
 		_ = p.wait()
 		require.Contains(t, p.String(), "Total duration")

@@ -61,6 +61,7 @@ func (r redis) do(words ...string) string {
 }
 
 func TestRedisSavesAndReplicates(t *testing.T) {
+	forceMoves(t)
 	server, port := startRedis(t)
 	r := dialRedis(t, port)
 	large := strings.Repeat(rand.Text(), 200_000)
@@ -83,7 +84,8 @@ func TestRedisSavesAndReplicates(t *testing.T) {
 		return onLinks(t, replica.Process.Pid) > 0
 	})
 	before := onLinks(t, server.Process.Pid)
-	output(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "20", "--threads", "2", "-n", "40000", "incr", "own"))
+	output(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "1", "-n", "20000", "incr", "own"))
+	output(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "20", "--threads", "2", "-n", "20000", "incr", "own"))
 	require.Greater(t, onLinks(t, server.Process.Pid), before+100_000)
 	require.Equal(t, "40000", r.do("get", "own"))
 	copied := dialRedis(t, replicaPort)
@@ -116,10 +118,11 @@ func TestRedisObeysAnOperator(t *testing.T) {
 }
 
 func TestRedisAndAKill(t *testing.T) {
+	forceMoves(t)
 	server, port := startRedis(t)
 	r := dialRedis(t, port)
 	load := func() *process {
-		p := start(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "5", "-l", "-t", "set"))
+		p := start(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "1", "-l", "-t", "set"))
 		awaitLinks(t, p.Process.Pid, 10_000)
 		return p
 	}

@@ -247,6 +247,9 @@ func (l *Link) endError() error {
 	return syscall.ECONNRESET
 }
 
+// SeeReleases implements link.ReadTracker.
+func (l *Link) SeeReleases() { l.advanceTail() }
+
 // ReadMark implements link.ReadTracker.
 func (l *Link) ReadMark() *link.Mark { return &l.slot.control().progress[l.trunk.side].mark }
 

@@ -21,7 +21,10 @@ import (
 )
 
 // conns are the adopted connections, by their descriptors.
-var conns [limit]atomic.Pointer[conn]
+var (
+	conns   [limit]atomic.Pointer[conn]
+	adopted atomic.Int32
+)
 
 type conn struct {
 	socket *socket
@@ -40,7 +43,7 @@ type conn struct {
 
 	mu               sync.Mutex
 	waiters          []*waiter // that have had it in a list
-	lapAt, busySince time.Time // a lap is lapSends
+	lapAt, poorSince time.Time // a lap is lapSends
 
 	ending sync.Mutex
 }
@@ -69,38 +72,9 @@ func adopt(from *connection) error {
 	c.record = status.ConnRecord{Source: inner, Transport: inner.Offered(), Local: s.local, Remote: s.remote}
 	c.record.Add()
 	conns[s.fd].Store(c)
+	adopted.Add(1)
 	go c.stream.Follow(c.changed)
 	return nil
-}
-
-// A peer that is going to pair does so once the connection has been busy for pairingTime.
-// Busy means at least lapSends in that time.
-const (
-	lapSends    = 128
-	pairingTime = 500 * time.Millisecond
-)
-
-// endLap returns how long the connection has been busy.
-func (c *conn) endLap() time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := time.Now()
-	if now.Sub(c.lapAt) > pairingTime {
-		c.busySince = now
-	}
-	c.lapAt = now
-	return now.Sub(c.busySince)
-}
-
-// givesUp comes before each send. It releases a connection that gets no link, whose calls
-// cost more here than in the kernel alone.
-func (c *conn) givesUp() bool {
-	if c.sends.Add(1)%lapSends != 0 || c.endLap() < pairingTime || c.stream.HasHadLink() || c.stream.Detach() != nil {
-		return false
-	}
-	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", "the peer has not paired")
-	c.end(release)
-	return true
 }
 
 // changed has those who wait for c look again.
@@ -185,6 +159,7 @@ func (c *conn) end(how int) {
 	c.stream.Leave(how == closeCopy)
 	c.watch(0, nil)
 	conns[c.socket.fd].Store(nil)
+	adopted.Add(-1)
 	c.record.Remove()
 }
 

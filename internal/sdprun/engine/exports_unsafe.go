@@ -141,13 +141,6 @@ func sdprun_end(fd C.int, how C.enum_sdprun_end) {
 	}
 }
 
-//export sdprun_flush
-func sdprun_flush(fd C.int) {
-	if c := conns[fd].Load(); c != nil {
-		c.stream.Flush()
-	}
-}
-
 //export sdprun_watch
 func sdprun_watch(epoll, fd C.int, event unsafe.Pointer) {
 	if c := conns[fd].Load(); c != nil {

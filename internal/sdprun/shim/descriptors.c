@@ -2,14 +2,14 @@
 #include "shim.h"
 
 struct descriptor descriptors[SDPRUN_LIMIT];
-atomic_int descriptors_used;
+atomic_int descriptors_used, adopted_now;
 
 static void end(int fd, enum sdprun_end how) {
 	struct visit v;
 	enter(&v);
 	this_waiter();
 	engine.end(fd, how);
-	descriptors[fd].state = PLAIN;
+	if (atomic_exchange(&descriptors[fd].state, PLAIN) == ADOPTED) adopted_now--;
 	leave(&v, 0);
 }
 
@@ -55,10 +55,13 @@ void forget(int fd) {
 	}
 	int saved = errno;
 	if (d->state == ADOPTED) end(fd, d->children == children ? SDPRUN_CLOSE : SDPRUN_CLOSE_COPY);
-	if (d->state == LISTENING && d->sign >= 0 && cookie_of(d->sign) == d->cookie) REAL(close)(d->sign);
+	for (struct sign *s = d->signs; d->state == LISTENING && s < d->signs + 2; s++) {
+		if (s->fd >= 0 && cookie_of(s->fd) == s->cookie) REAL(close)(s->fd);
+	}
+	if (d->meets_shim) dials_to_shims--;
 	if (d->has_adopted) forget_set(fd);
 	d->state = PLAIN;
-	d->watched = d->pinned = false;
+	d->watched = d->pinned = d->meets_shim = false;
 	d->closes++;
 	errno = saved;
 }

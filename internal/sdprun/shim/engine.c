@@ -99,7 +99,7 @@ static const char *load(void) {
 	if (!library) return dlerror();
 	end_with_program();
 #define BIND(f) if (!(engine.f = (__typeof__(engine.f))dlsym(library, "sdprun_" #f))) return "the engine is of another version";
-	BIND(start) BIND(adopt) BIND(end) BIND(flush) BIND(receive) BIND(send) BIND(unread) BIND(shutdown)
+	BIND(start) BIND(adopt) BIND(end) BIND(receive) BIND(send) BIND(unread) BIND(shutdown)
 	BIND(watch) BIND(forget_set) BIND(add_waiter) BIND(look_set) BIND(look_list)
 	struct sdprun_descriptors *table;
 	claims = engine.start(name, settings, &table);
@@ -190,7 +190,9 @@ static void adopt(int fd, uint64_t calls) {
 	struct sdprun_connection c = {fd, d->dialed, d->cookie, d->read, d->written, calls < LOAD_CALLS ? calls : LOAD_CALLS};
 	enum state counted = COUNTED;
 	bool adopted = !unavailable && !d->pinned && engine.adopt(&c);
+	adopted_now += adopted;
 	if (!atomic_compare_exchange_strong(&d->state, &counted, adopted ? ADOPTED : PLAIN) && adopted) {
+		adopted_now--;
 		engine.end(fd, SDPRUN_RELEASE); // another thread has released or closed it meanwhile
 		return;
 	}

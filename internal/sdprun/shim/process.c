@@ -76,15 +76,10 @@ static void before_exec(void) {
 	errno = saved;
 }
 
-// A child may outlive us, and must then find the unread bytes in its socket. So may the peer.
+// A child may outlive us, and must then find the unread bytes in its socket.
 __attribute__((destructor)) static void before_exit(void) {
 	for (int fd = 0; fd < descriptors_used; fd++) {
 		if (state_of(fd) == ADOPTED && descriptors[fd].children != children && has_unread(fd)) release(fd);
-		if (state_of(fd) != ADOPTED || is_inside()) continue;
-		struct visit v;
-		enter(&v);
-		engine.flush(fd);
-		leave(&v, 0);
 	}
 }
 

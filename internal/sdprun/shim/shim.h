@@ -74,15 +74,18 @@ struct descriptor {
 	_Atomic enum state state;
 	bool dialed;
 	bool greets;       // it is to be adopted before its first byte
+	bool meets_shim;   // it was dialed to a listener that is under sdprun
 	bool pinned;       // it was released, perhaps before it had a peer
-	int sign;          // of a listener, or -1
-	uint64_t cookie;   // of the socket, or of a listener's sign
+	uint64_t cookie;   // of the socket
 	unsigned children; // that the process had made before it
 
 	atomic_uint calls, under_way;
 	_Atomic uint64_t read, written;
 	atomic_long held; // the error that ended a call which had a count to return
 	unsigned closes;
+
+	// A listener's: that it is ours, and that it is under sdprun.
+	struct sign { int fd; uint64_t cookie; } signs[2];
 
 	// Its place in an epoll set.
 	bool watched;
@@ -96,6 +99,7 @@ struct descriptor {
 
 extern struct descriptor descriptors[SDPRUN_LIMIT];
 extern atomic_int descriptors_used; // no later one has left PLAIN
+extern atomic_int adopted_now;      // never fewer than there are
 
 static inline bool in_range(int fd) { return fd >= 0 && fd < SDPRUN_LIMIT; }
 
@@ -114,7 +118,6 @@ extern struct engine {
 	int (*start)(const char *name, char **environment, struct sdprun_descriptors **);
 	bool (*adopt)(const struct sdprun_connection *);
 	void (*end)(int fd, enum sdprun_end);
-	void (*flush)(int fd); // comes before an exit
 
 	long (*receive)(int fd, const struct iovec *, bool peek);
 	long (*send)(int fd, const struct iovec *, int count);
@@ -190,6 +193,7 @@ bool has_unread(int fd);
 
 // sockets.c
 
+extern atomic_int dials_to_shims; // that are open
 uint64_t cookie_of(int fd);
 int lift(int fd);
 

@@ -12,6 +12,11 @@
 
 enum { USUAL_HOPS = 64, MARK_LOCAL = 132, MARK_DIRECTORY = 223, MAX_ROUTERS = 15, SIGNS = 2, FIRST_HIGH = 64 };
 
+enum kind { OURS, SHIMMED };
+
+atomic_int dials_to_shims;
+static atomic_int first_to_shim;
+
 static int option(int fd, int level, int name) {
 	int value = -1;
 	getsockopt(fd, level, name, &value, &(socklen_t){sizeof value});
@@ -50,29 +55,33 @@ static void count_from_now(int fd, bool dialed, bool greets) {
 	become(fd, COUNTED);
 }
 
-// Gives fd each of a listener's sign names in turn, until use succeeds.
-static bool try_signs(int fd, uint32_t inode, __typeof__(bind) *use) {
+// Gives fd each name of one kind of sign in turn, until use succeeds.
+static bool try_signs(int fd, enum kind kind, uint32_t inode, __typeof__(bind) *use) {
 	for (int i = 0; i < SIGNS; i++) {
 		struct sockaddr_un name = {.sun_family = AF_UNIX};
-		int n = snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "sdpnet/%u/%d", inode, i);
+		int n = snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "%s/%u/%d", kind == OURS ? "sdpnet" : "sdprun", inode, i);
 		if (use(fd, (struct sockaddr *)&name, (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)n)) == 0) return true;
 	}
 	return false;
 }
 
-static void put_up_sign(int listener) {
+static struct sign new_sign(enum kind kind, uint32_t inode) {
+	int fd = lift(REAL(socket)(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+	REAL(shutdown)(fd, SHUT_RD);
+	try_signs(fd, kind, inode, bind); // if both are taken, others hold them for us
+	return (struct sign){fd, cookie_of(fd)};
+}
+
+static void put_up_signs(int listener) {
 	if (!in_range(listener) || state_of(listener) != PLAIN) return;
-	struct descriptor *d = &descriptors[listener];
+	struct sign *signs = descriptors[listener].signs;
 	struct stat st;
-	int sign = -1;
+	signs[OURS].fd = signs[SHIMMED].fd = -1;
 	if (is_tcp(listener) && fstat(listener, &st) == 0) {
 		keep_engine_in_reach();
-		sign = lift(REAL(socket)(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-		REAL(shutdown)(sign, SHUT_RD);
-		try_signs(sign, (uint32_t)st.st_ino, bind); // if both are taken, others hold them for us
+		signs[SHIMMED] = new_sign(SHIMMED, (uint32_t)st.st_ino);
+		signs[OURS] = new_sign(OURS, (uint32_t)st.st_ino);
 	}
-	d->sign = sign;
-	d->cookie = cookie_of(sign);
 	become(listener, LISTENING);
 }
 
@@ -112,16 +121,32 @@ static uint32_t listener_at(struct end to) {
 	return found ? reply.body.idiag_inode : 0;
 }
 
-static bool has_sign(uint32_t inode) {
+static bool has_sign(enum kind kind, uint32_t inode) {
 	int fd = inode ? REAL(socket)(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
 	if (fd < 0) return false;
-	bool has = try_signs(fd, inode, REAL(connect));
+	bool has = try_signs(fd, kind, inode, REAL(connect));
 	REAL(close)(fd);
 	return has;
 }
 
+// Between two programs under sdprun, each write holds its thread up until it has been read. That
+// pays only for a lone conversation, so a second one keeps both on TCP, unless the first has moved.
+static bool joins_others(int fd) {
+	if (descriptors[fd].meets_shim) return true;
+	descriptors[fd].meets_shim = true;
+	if (dials_to_shims++ == 0) {
+		first_to_shim = fd;
+		return false;
+	}
+	int first = first_to_shim;
+	if (descriptors[first].meets_shim && state_of(first) == COUNTED) release(first);
+	return true;
+}
+
 static void mark_if_ours(int fd, struct end to) {
-	if (!to.family || state_of(fd) != PLAIN || !is_tcp(fd) || descriptors[fd].pinned || !has_sign(listener_at(to))) return;
+	if (!to.family || state_of(fd) != PLAIN || !is_tcp(fd) || descriptors[fd].pinned) return;
+	uint32_t listener = listener_at(to);
+	if (!has_sign(OURS, listener) || (!eager && has_sign(SHIMMED, listener) && joins_others(fd))) return;
 	int level = to.family == AF_INET ? IPPROTO_IP : IPPROTO_IPV6, name = to.family == AF_INET ? IP_TTL : IPV6_UNICAST_HOPS;
 	if (option(fd, level, name) == USUAL_HOPS && REAL(setsockopt)(fd, level, name, &(int){MARK_LOCAL}, sizeof(int)) == 0) {
 		count_from_now(fd, true, false);
@@ -146,7 +171,7 @@ EXPORT int socket(int domain, int type, int protocol) {
 
 EXPORT int listen(int fd, int backlog) {
 	int result = REAL(listen)(fd, backlog), saved = errno;
-	if (result == 0) put_up_sign(fd);
+	if (result == 0) put_up_signs(fd);
 	errno = saved;
 	return result;
 }
@@ -163,7 +188,7 @@ EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *length, int 
 	int fd = REAL(accept4)(listener, address, length, flags), saved = errno;
 	if (fd < 0) return fd;
 	forget(fd);
-	put_up_sign(listener); // it may have been inherited
+	put_up_signs(listener); // it may have been inherited
 	count_if_marked(fd);
 	errno = saved;
 	return fd;

@@ -256,6 +256,7 @@ static int epoll_with_links(int set, struct epoll_event *events, int room, int64
 		release_members(set);
 		return SDPRUN_NOT_OURS;
 	}
+	if (adopted_now == 0) return SDPRUN_NOT_OURS;
 	struct pollfd list[3] = {{.fd = set, .events = POLLIN}};
 	return visit_and_await(&(struct wait){.list = list, .count = 1, .events = events, .room = room, .mask = mask}, timeout);
 }

@@ -3,6 +3,7 @@
 import ctypes, os, resource, select, signal, socket, struct, subprocess, sys, threading, time
 
 libc = ctypes.CDLL(None)
+unshimmed = ctypes.CDLL("libc.so.6")  # a look-up in this passes the preload by
 listener = socket.create_server(("127.0.0.1", 0))
 shimmed = "libsdprun" in os.environ.get("LD_PRELOAD", "")
 
@@ -22,17 +23,23 @@ def on_tcp(*sockets):
 
 
 def trips(a, b, count, wait=lambda: None):
+    """A write stays on the link only if its reader is there to take it."""
+    def echo():
+        for _ in range(count):
+            wait()
+            b.send(b.recv(1))
+    reader = threading.Thread(target=echo)
+    reader.start()
     for _ in range(count):
         a.send(b"x")
-        wait()
-        b.send(b.recv(1))
         assert a.recv(1) == b"x"
+    reader.join()
 
 
 def move(a, b, wait=lambda: None):
     while shimmed:
         before = on_tcp(a, b)
-        trips(a, b, 50, wait)
+        trips(a, b, 10, wait)
         if on_tcp(a, b) == before:
             break
     return a, b
@@ -105,17 +112,34 @@ def finer_epoll():
     a, b = move(*connect())
     p = select.epoll()
     p.register(b, select.EPOLLIN)
-    a.send(b"x")
-    assert libc.epoll_pwait2(p.fileno(), ctypes.create_string_buffer(16), 1, bytes(16), None) == 1
+    move(a, b, lambda: libc.epoll_pwait2(p.fileno(), ctypes.create_string_buffer(16), 1, None, None) == 1 or os.abort())
 
 
-def peer_exits():
+def unseen_at_both_ends():
+    """A write that passes the shim by does not overtake the link's, for a read that does so too."""
+    a, b = move(*connect())
+    a.send(b"1")
+    unshimmed.write(a.fileno(), b"2", 1)
+    got = ctypes.create_string_buffer(2)
+    assert unshimmed.recv(b.fileno(), got, 2, socket.MSG_WAITALL) == 2 and got.raw == b"12"
+
+
+def reader_is_never_there():
+    """One thread has both ends. It goes on until it is killed."""
+    a, b = connect()
+    while True:
+        a.send(b"x")
+        b.send(b.recv(1))
+        assert a.recv(1) == b"x"
+
+
+def peer_dies():
     """It has not closed, and its last bytes are on the socket all the same."""
-    peer = subprocess.Popen([sys.executable, __file__, "echo_and_exit", str(listener.getsockname()[1])])
+    peer = subprocess.Popen([sys.executable, __file__, "echo_and_die", str(listener.getsockname()[1])])
     a = listener.accept()[0]
     while True:
         before = on_tcp(a)
-        for _ in range(50):
+        for _ in range(10):
             a.send(b"x")
             a.recv(1)
         if not shimmed or on_tcp(a) == before:
@@ -125,12 +149,12 @@ def peer_exits():
     assert a.dup().recv(5, socket.MSG_WAITALL) == b"last"
 
 
-def echo_and_exit():
+def echo_and_die():
     s = socket.create_connection(("127.0.0.1", int(sys.argv[2])))
     while s.recv(1) == b"x":
         s.send(b"x")
     s.send(b"last")
-    libc.exit(0)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def pending_signal():
@@ -144,19 +168,31 @@ def pending_signal():
 
 
 def many_threads():
-    """Three quarters of the descriptors are there for connections that have a thread each."""
+    """Two thirds of the descriptors are there for connections that have a thread each."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (320, 320))
     def echo(s):
         while s.recv(1):
             s.send(b"x")
     pairs = [move(*connect())]
-    for _ in range(120):
+    for _ in range(110):
         a, b = connect()
         pairs.append(a)
         threading.Thread(target=echo, args=(b,), daemon=True).start()
         for _ in range(40):
             a.send(b"x")
             assert a.recv(1) == b"x"
+
+
+def pool():
+    """Of connections to programs under sdprun, only a lone one loads the engine."""
+    pairs = [connect() for _ in range(2)]
+    trips(*pairs[1], 3000)
+    assert "libsdprun-engine" not in open("/proc/self/maps").read()
+    for s in sum(pairs, ()):
+        s.close()
+    a, b = connect()
+    while "libsdprun-engine" not in open("/proc/self/maps").read():
+        trips(a, b, 500)
 
 
 def vfork_before_move():

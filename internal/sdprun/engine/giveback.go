@@ -1,0 +1,49 @@
+//go:build sdprun && linux
+
+package main
+
+import "time"
+
+// A call on the anchor costs more here than in the kernel alone. So a busy connection whose
+// link is missing or of little use is given back.
+
+const (
+	// Busy means a lap of sends within lapTime.
+	lapSends = 32
+	lapTime  = 125 * time.Millisecond
+
+	// A peer that is going to pair does so within trialTime. Two lone threads find processors
+	// of their own in that time too, but among more connections a reader only gets busier.
+	trialTime = 500 * time.Millisecond
+	mostHaste = 8
+)
+
+// endLap returns for how long all laps have been both busy and poor.
+func (c *conn) endLap(poor bool) time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	if !poor || now.Sub(c.lapAt) > lapTime {
+		c.poorSince = now
+	}
+	c.lapAt = now
+	return now.Sub(c.poorSince)
+}
+
+// givesUp comes before each send, and reports whether it has released the connection.
+func (c *conn) givesUp() bool {
+	if c.sends.Add(1)%lapSends != 0 {
+		return false
+	}
+	paired, missed := c.stream.Lap()
+	trial, reason := trialTime, "the peer has not paired"
+	if paired {
+		trial, reason = trialTime/time.Duration(min(max(adopted.Load(), 1), mostHaste)), "its writes do better there"
+	}
+	if c.endLap(!paired || missed >= lapSends/2) < trial || c.stream.Detach() != nil {
+		return false
+	}
+	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", reason)
+	c.end(release)
+	return true
+}

@@ -1,0 +1,97 @@
+package stream
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/sdpnet/sdpnet/sdp"
+)
+
+// A raw reader may turn to its descriptor at any time, and we may die or write past the link.
+// So a Write to one returns only when the reader has taken its bytes, or they have gone back to
+// the anchor. This file keeps the direction on the anchor where those waits cost more than TCP.
+
+const (
+	// A Write on the link is worth some waiting, and a nanosecond more for every few bytes. One
+	// that follows an answer is worth more, as TCP would then have to wake the reader.
+	worthOfWrite       = time.Microsecond
+	worthOfAnswer      = 10 * time.Microsecond
+	bytesPerNanosecond = 4
+
+	// Runs may lose the stake at first, and can save up to maxGain. Once they have lost that, the
+	// anchor takes over for pauseFactor times the loss, and at least twice as long as last time.
+	stake        = 200 * time.Microsecond
+	maxGain      = 4 * time.Millisecond
+	pauseFactor  = 20
+	longestPause = 10 * time.Second
+
+	// So many Writes that wait at once are a crowd, whose readers and writers both wake late.
+	crowd = 3
+)
+
+// awaiting counts the process's Writes that are parked for raw readers.
+var awaiting atomic.Int32
+
+// lockstep is under wmu.
+type lockstep struct {
+	gain   time.Duration
+	pause  time.Duration
+	riseAt time.Time
+
+	// These are about the last Write.
+	began                  time.Time
+	waited                 time.Duration // and has yet to be charged for it
+	company                int32         // the Writes that were parked, with itself
+	readAtStart, readAtEnd uint64        // by the program
+}
+
+// beginStep comes before a Write to a raw reader's link. alone is false if the wait is known to
+// hold other streams up. It reports whether the last Write's wait was free. That is so if it
+// parked only a goroutine that needed the answer anyway, and had no other streams to write to.
+func (s *Stream) beginStep(leg *sdp.Leg, alone bool) (free bool) {
+	l, now := &s.lockstep, time.Now()
+	read, unread := leg.Reading()
+	read += s.in.read.Load()
+	answered := !unread && (read != l.readAtEnd || l.company >= crowd && read != l.readAtStart)
+	if answered && alone {
+		l.gain += worthOfAnswer
+	}
+	if free = answered && 4*time.Duration(l.company)*l.waited >= now.Sub(l.began); free {
+		l.gain += l.waited / 4
+	} else {
+		l.gain -= l.waited
+	}
+	l.began, l.waited, l.readAtStart = now, 0, read
+	return free
+}
+
+// endStep follows the wait for n bytes, and reports whether the run may go on.
+func (s *Stream) endStep(leg *sdp.Leg, n int, since time.Time, taken bool) bool {
+	l, now := &s.lockstep, time.Now()
+	read, _ := leg.Reading()
+	l.readAtEnd, l.waited = read+s.in.read.Load(), now.Sub(since)
+	if !taken {
+		l.gain, l.waited = l.gain-l.waited, 0
+	} else if l.gain += worthOfWrite + time.Duration(n/bytesPerNanosecond); l.gain >= maxGain {
+		l.gain, l.pause = maxGain, 0
+	}
+	if l.gain >= -stake || s.movesAreForced() {
+		return taken
+	}
+	l.pause = min(max(2*l.pause, -pauseFactor*l.gain), longestPause)
+	l.gain, l.waited, l.riseAt = 0, 0, now.Add(l.pause)
+	return false
+}
+
+// writeInStep is writeSome for a raw reader's link. An error asks for the end of the run.
+func (s *Stream) writeInStep(to route, bufs [][]byte, skip int) (int, error) {
+	l, free := &s.lockstep, s.beginStep(to.leg, true)
+	n, err := s.writeSome(to, bufs, skip)
+	since := time.Now()
+	l.company = awaiting.Add(1)
+	taken := err == nil && to.leg.AwaitTaken(free || l.company >= crowd || s.movesAreForced())
+	if awaiting.Add(-1); !s.endStep(to.leg, n, since, taken) {
+		return n, sdp.ErrLeft
+	}
+	return n, nil
+}

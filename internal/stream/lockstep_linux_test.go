@@ -1,0 +1,73 @@
+package stream
+
+import (
+	"errors"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sdpnet/sdpnet/internal/config"
+	"github.com/sdpnet/sdpnet/internal/host"
+	"github.com/sdpnet/sdpnet/internal/move"
+)
+
+// rawRig returns one whose listener's end is raw, and has invited a run.
+func rawRig(t *testing.T) *rig {
+	r := newRig(t, "local", nil)
+	s, reader := r.ends[0], r.ends[1]
+	reader.mu.Lock()
+	reader.exposure.raw = true
+	reader.mu.Unlock()
+	r.until(t, func() bool { return state(s).Out.Raw && state(s).MayRise() })
+	return r
+}
+
+// readsDescriptor checks that the socket alone gives b, and then the end.
+func readsDescriptor(t *testing.T, s *Stream, b []byte) {
+	require.NoError(t, s.anchor.SetDeadline(time.Time{}))
+	together(t, func() error { return errors.Join(expect(s.anchor, b), expectEOF(s.anchor)) })
+}
+
+func TestWriteToARawReaderThatReadsKeepsTheLink(t *testing.T) {
+	r, b := rawRig(t), noise(1, 5000)
+	s := r.ends[0]
+	eventually(t, "a Write on the link", func() bool {
+		before := s.Status().Paths[config.SHM].Sent
+		together(t, func() error { return send(s, b, 1, len(b)) }, func() error { return expect(r.ends[1], b) })
+		return s.Status().Paths[config.SHM].Sent == before+uint64(len(b))
+	})
+}
+
+func TestRawReadMissesNothingOfAWriterThatEnds(t *testing.T) {
+	for name, end := range map[string]func(*Stream){"exit": exit, "Close": func(s *Stream) { _ = s.Close() }} {
+		t.Run(name, func(t *testing.T) {
+			r, b := rawRig(t), noise(1, 100_000)
+			s, reader := r.ends[0], r.ends[1]
+			// This leaves the kernel no room, however large its buffer.
+			require.NoError(t, reader.anchor.(*net.TCPConn).SetReadBuffer(32<<10))
+			require.NoError(t, host.Control(s.socket, func(fd int) error {
+				return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 1)
+			}))
+			reader.mu.Lock() // so it asks for nothing back
+			defer reader.mu.Unlock()
+			together(t, func() error { _, err := s.Write(b); return err })
+			require.NotZero(t, s.history.wentBack.Sent)
+			end(s)
+			readsDescriptor(t, reader, b)
+		})
+	}
+}
+
+func TestWritesThatWaitInVainKeepToTheAnchor(t *testing.T) {
+	r := rawRig(t)
+	s := r.ends[0]
+	r.settings.Moves = config.MoveWhenLively
+	s.lockstep.pause = longestPause
+	r.until(t, func() bool { return !s.lockstep.riseAt.IsZero() })
+	r.until(t, func() bool { return state(s).MayRise() })
+	require.NoError(t, send(s, noise(1, 100), 1, 1))
+	require.Equal(t, move.Welcome, state(s).Out.Permit, "no run has used the invitation")
+}
