@@ -34,6 +34,7 @@ const (
 const (
 	Invited    = firstReceiving + iota // a Read has sent Ready, as MayInvite allowed; N is zero unless it is raw
 	Recall                             // the program may use the descriptor, or an operator wants TCP
+	Forsake                            // a raw reader wants only the anchor from now on; all news since its last read of the link is in
 	Lay                                // bytes have lain on the link with no Read
 	Overdue                            // the answer to a recall is late
 	Stranded                           // they can no longer go back, and the program seems to wait on its descriptor

@@ -20,6 +20,10 @@ type Receiver struct {
 	// Raw says that the program may read its descriptor at any time. Nothing may then pass
 	// unread bytes on the link, so the end of each run counts as a recall. It is for one host.
 	Raw bool
+
+	// Forsaken says that a raw reader has left a run without waiting for the answer to its recall.
+	// Whatever it has not read comes again on the anchor, so the link's notes no longer matter.
+	Forsaken bool
 }
 
 // ReceivePhase is what we know of the peer's run. There is at most one that has
@@ -59,7 +63,7 @@ func (r Receiver) Plain() bool {
 
 // MayInvite reports whether a Read may ask for a run on the link.
 func (m Machine) MayInvite() bool {
-	return m.Link == Live && m.Life == Open && !m.Broken && m.In.Plain()
+	return m.Link == Live && m.Life == Open && !m.Broken && m.In.Plain() && !m.In.Forsaken
 }
 
 // Task is what the receiving direction does next.
@@ -106,7 +110,7 @@ func (m Machine) Next(unread int) Task {
 
 func (s *step) receivingEvent(e Event) {
 	r := &s.In
-	if r.Phase == AtGap {
+	if r.Phase == AtGap || r.Forsaken {
 		return
 	}
 	switch e.Kind {
@@ -114,6 +118,12 @@ func (s *step) receivingEvent(e Event) {
 		*r = Receiver{Phase: Inviting, Raw: e.N != 0}
 	case Recall:
 		s.recall()
+	case Forsake:
+		// After Down, the writer may already have taken back bytes that were then read.
+		if r.Raw && s.Link == Live && (r.Phase == Inviting || r.Phase == InRun) {
+			s.recall()
+			*r = Receiver{Forsaken: true}
+		}
 	case Lay:
 		r.Lying = s.Remote && r.hasRun()
 		if r.Recall == NotAsked {

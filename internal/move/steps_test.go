@@ -385,6 +385,10 @@ func (x side) give(t token) {
 
 func (x side) beginFile() bool {
 	x.holder = filing
+	if x.s.raw == 1 {
+		x.takeAllNews()
+		x.feed(Forsake, 0)
+	}
 	x.feed(Leave, 0)
 	return x.fed(Recall)
 }

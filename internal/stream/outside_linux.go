@@ -167,8 +167,15 @@ func (s *Outside) dropRepeats(leg *sdp.Leg) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.tidy(false); s.machine.In.Recall == move.Asked; s.tidy(false) {
+	in := &s.machine.In
+	for s.tidy(false); in.Recall == move.Asked; s.tidy(false) {
 		s.await(time.Time{})
+	}
+	if in.Repeats > 0 {
+		s.socket.ackAtOnce()
+	}
+	for end := time.Now().Add(repeatWait); in.Phase == move.NoRun && in.Repeats > 0 && time.Now().Before(end); s.tidy(false) {
+		s.await(time.Now().Add(time.Millisecond))
 	}
 }
 
@@ -350,6 +357,19 @@ func (s *Outside) route(left bool) (route, error) {
 			s.await(time.Now().Add(time.Millisecond))
 		}
 	}
+}
+
+// Detach is Stream's, but need not wait for a peer that is stopped in its run.
+func (s *Outside) Detach() error {
+	s.rmu.Lock()
+	s.mu.Lock()
+	if s.tidy(false); s.machine.Link == move.Live && s.machine.Life == move.Open {
+		s.pin()
+		s.feed(move.Forsake, 0)
+	}
+	s.mu.Unlock()
+	s.rmu.Unlock()
+	return s.Stream.Detach()
 }
 
 // Leave closes the stream, but not its socket. With heir set, the socket may have other holders.

@@ -184,7 +184,8 @@ func TestAHandlerMayWrite(t *testing.T) {
 // Each case holds on TCP too, and has the engine's log show that it ran on a link.
 func TestResultsAreThoseOfTCP(t *testing.T) {
 	for name := range strings.FieldsSeq(`close_under_read reset_under_write reset_under_read pending_signal many_threads
-		vfork_before_move copied_before_connect reset_shows_in_poll small_buffers finer_epoll unseen_at_both_ends peer_dies`) {
+		vfork_before_move copied_before_connect reset_shows_in_poll small_buffers finer_epoll unseen_at_both_ends peer_dies
+		copied_while_peer_is_stopped`) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			output(t, exec.Command(python, "testdata/pair.py", name))

@@ -85,7 +85,7 @@ func TestRedisSavesAndReplicates(t *testing.T) {
 	})
 	before := onLinks(t, server.Process.Pid)
 	output(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "1", "-n", "20000", "incr", "own"))
-	output(t, shimmed("redis-benchmark", "-p", port, "-q", "-c", "20", "--threads", "2", "-n", "20000", "incr", "own"))
+	output(t, with(shimmed("redis-benchmark", "-p", port, "-q", "-c", "20", "--threads", "2", "-n", "20000", "incr", "own"), "SDPNET_TEST_MOVE="))
 	require.Greater(t, onLinks(t, server.Process.Pid), before+100_000)
 	require.Equal(t, "40000", r.do("get", "own"))
 	copied := dialRedis(t, replicaPort)

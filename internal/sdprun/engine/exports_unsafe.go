@@ -54,6 +54,9 @@ func sdprun_start(name *C.char, env **C.char, table *C.uintptr_t) C.int {
 		key, value, _ := strings.Cut(C.GoString(*env), "=")
 		_ = os.Setenv(key, value) // it was a variable before
 	}
+	if config.RandomMoves {
+		config.SetMoves(os.Getenv("SDPNET_TEST_MOVE"))
+	}
 	runtime.GOMAXPROCS(ownProcs)
 	debug.SetGCPercent(100)
 	*table = C.uintptr_t(uintptr(unsafe.Pointer(&descriptors)))

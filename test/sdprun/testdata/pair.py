@@ -133,8 +133,7 @@ def reader_is_never_there():
         assert a.recv(1) == b"x"
 
 
-def peer_dies():
-    """It has not closed, and its last bytes are on the socket all the same."""
+def moved_peer():
     peer = subprocess.Popen([sys.executable, __file__, "echo_and_die", str(listener.getsockname()[1])])
     a = listener.accept()[0]
     while True:
@@ -143,10 +142,25 @@ def peer_dies():
             a.send(b"x")
             a.recv(1)
         if not shimmed or on_tcp(a) == before:
-            break
+            return peer, a
+
+
+def peer_dies():
+    """It has not closed, and its last bytes are on the socket all the same."""
+    peer, a = moved_peer()
     a.send(b"!")
     peer.wait()
     assert a.dup().recv(5, socket.MSG_WAITALL) == b"last"
+
+
+def copied_while_peer_is_stopped():
+    peer, a = moved_peer()
+    peer.send_signal(signal.SIGSTOP)
+    os.waitpid(peer.pid, os.WUNTRACED)
+    copy = a.dup()
+    copy.send(b"x!")
+    peer.send_signal(signal.SIGCONT)
+    assert copy.recv(6, socket.MSG_WAITALL) == b"xlast"
 
 
 def echo_and_die():
