@@ -234,13 +234,13 @@ func (k *Leg) AwaitTaken(patient bool) (taken bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a.wantsRoom, a.wantsTaken, a.patient = true, true, patient
-	for {
+	for end := time.Now().Add(2 * a.stallAfter()); ; {
 		tracker, ok := c.link.(link.ReadTracker)
 		if !ok {
 			break // it has been given back
 		}
 		tracker.SeeReleases()
-		if _, taken = c.progress(); taken || c.ending.gone || c.interrupted(&c.writer) != nil {
+		if _, taken = c.progress(); taken || c.ending.gone || c.interrupted(&c.writer) != nil || time.Now().After(end) {
 			break
 		}
 		c.wait(&c.writer, link.Room, true)

@@ -103,11 +103,16 @@ func (s *Stream) onLongControl() {
 
 func (s *Stream) prepareControl() {
 	m := &s.machine
-	s.review()
+	if s.review(); m.Out.Raw {
+		s.leave() // a Write may be waiting for the reader
+	}
 	// Bytes that a Read is about to take are not there to be counted on TCP either.
 	if s.unread > 0 && s.rmu.TryLock() {
 		s.rmu.Unlock()
-		s.recallFor(shortPatience)
+		if pause := time.Now().Add(shortPatience); pause.After(s.policy.inviteAt) {
+			s.policy.inviteAt = pause
+		}
+		s.feed(move.Recall, 0)
 	}
 	s.awaitUntil(s.answerWait(), func() bool {
 		// What f writes must overtake neither a note nor bytes that go back.
@@ -162,7 +167,7 @@ func (s *Stream) checkPolled() {
 		return
 	}
 	if !m.In.Recalling() {
-		s.recallFor(firstPause)
+		s.feed(move.Recall, 0)
 	}
 	if s.exposure.polled {
 		s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked })
@@ -215,13 +220,22 @@ func (s *Stream) checkOffsets() {
 		s.out.written.Add(at.Written - s.out.offset())
 		s.history.sending = tcp
 		s.recordPin()
-		if s.exposure.controls == 0 && !s.exposure.raw && (phase == move.OnLink || phase == move.Stopping) {
+		if (phase == move.OnLink || phase == move.Stopping) && !s.bypassIsInOrder() {
 			s.hold(errDisordered)
 			s.feed(move.Disordered, 0)
 		} else {
 			s.feed(move.Bypassed, 0)
 		}
 	}
+}
+
+// bypassIsInOrder reports whether the peer will take bytes that were written past our run
+// after all of that run's.
+func (s *Stream) bypassIsInOrder() bool {
+	if _, caughtUp := s.leg.Progress(); s.machine.Out.Raw && !caughtUp {
+		return false
+	}
+	return s.exposure.controls > 0 || s.exposure.raw
 }
 
 // countForeignReads adds to our offset what the program has read through the descriptor.

@@ -25,6 +25,9 @@ const (
 	pauseFactor  = 20
 	longestPause = 10 * time.Second
 
+	// No more than a piece is left untaken, so the kernel has room for what goes back.
+	pieceLen = 64 << 10
+
 	// So many Writes that wait at once are a crowd, whose readers and writers both wake late.
 	crowd = 3
 )
@@ -83,10 +86,25 @@ func (s *Stream) endStep(leg *sdp.Leg, n int, since time.Time, taken bool) bool 
 	return false
 }
 
+// firstPiece returns up to pieceLen of the bytes that follow skip, of which there must be some.
+func firstPiece(bufs [][]byte, skip int) [][]byte {
+	for ; skip >= len(bufs[0]); bufs = bufs[1:] {
+		skip -= len(bufs[0])
+	}
+	if p := bufs[0][skip:]; skip > 0 || len(p) > pieceLen {
+		return [][]byte{p[:min(len(p), pieceLen)]}
+	}
+	count := 0
+	for room := pieceLen; count < len(bufs) && len(bufs[count]) <= room; count++ {
+		room -= len(bufs[count])
+	}
+	return bufs[:count]
+}
+
 // writeInStep is writeSome for a raw reader's link. An error asks for the end of the run.
 func (s *Stream) writeInStep(to route, bufs [][]byte, skip int) (int, error) {
 	l, free := &s.lockstep, s.beginStep(to.leg, true)
-	n, err := s.writeSome(to, bufs, skip)
+	n, err := s.writeSome(to, firstPiece(bufs, skip), 0)
 	since := time.Now()
 	l.company = awaiting.Add(1)
 	taken := err == nil && to.leg.AwaitTaken(free || l.company >= crowd || s.movesAreForced())

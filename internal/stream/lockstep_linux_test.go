@@ -3,6 +3,7 @@ package stream
 import (
 	"errors"
 	"net"
+	"runtime"
 	"testing"
 	"time"
 
@@ -44,21 +45,51 @@ func TestWriteToARawReaderThatReadsKeepsTheLink(t *testing.T) {
 func TestRawReadMissesNothingOfAWriterThatEnds(t *testing.T) {
 	for name, end := range map[string]func(*Stream){"exit": exit, "Close": func(s *Stream) { _ = s.Close() }} {
 		t.Run(name, func(t *testing.T) {
-			r, b := rawRig(t), noise(1, 100_000)
+			r, b := rawRig(t), noise(1, pieceLen)
 			s, reader := r.ends[0], r.ends[1]
-			// This leaves the kernel no room, however large its buffer.
+			// So the kernel would not take these bytes from the program.
 			require.NoError(t, reader.anchor.(*net.TCPConn).SetReadBuffer(32<<10))
 			require.NoError(t, host.Control(s.socket, func(fd int) error {
 				return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 1)
 			}))
 			reader.mu.Lock() // so it asks for nothing back
 			defer reader.mu.Unlock()
+			before := s.history.wentBack.Sent
 			together(t, func() error { _, err := s.Write(b); return err })
-			require.NotZero(t, s.history.wentBack.Sent)
+			require.Greater(t, s.history.wentBack.Sent, before)
 			end(s)
 			readsDescriptor(t, reader, b)
 		})
 	}
+}
+
+func TestNoMoreThanAPieceGoesBack(t *testing.T) {
+	r, b := rawRig(t), noise(1, 2*pieceLen)
+	s, reader := r.ends[0], r.ends[1]
+	reader.mu.Lock()
+	defer reader.mu.Unlock()
+	before := s.history.wentBack.Sent
+	together(t, func() error {
+		_, err := s.WriteBuffers([][]byte{b[:10], nil, b[10:pieceLen], b[pieceLen:]})
+		return errors.Join(err, s.CloseWrite())
+	}, func() error { return errors.Join(reader.anchor.SetDeadline(time.Time{}), expect(reader.anchor, b)) })
+	require.EqualValues(t, pieceLen, s.history.wentBack.Sent-before)
+}
+
+func TestControlWritesBehindAWriteThatWaits(t *testing.T) {
+	r := rawRig(t)
+	s, reader := r.ends[0], r.ends[1]
+	reader.mu.Lock()
+	defer reader.mu.Unlock()
+	before := s.Status().Counters.BytesSent
+	together(t, func() error { return send(s, []byte{1}, 0, 1) }, func() error {
+		for s.Status().Counters.BytesSent == before {
+			runtime.Gosched()
+		}
+		return s.RawControl(func(fd uintptr) { _, _ = unix.Write(int(fd), []byte{2}) })
+	})
+	require.NoError(t, s.CloseWrite())
+	readsDescriptor(t, reader, []byte{1, 2})
 }
 
 func TestWritesThatWaitInVainKeepToTheAnchor(t *testing.T) {

@@ -37,10 +37,9 @@ const (
 	roomWait  = 300 * time.Microsecond
 	fullPause = 20 * time.Millisecond
 
-	// It waits takeWait for a raw reader to take each piece. The kernel has room for one.
+	// It waits takeWait for a raw reader to take each piece.
 	takeWait       = 100 * time.Microsecond
 	forcedTakeWait = 5 * time.Millisecond
-	pieceLen       = 64 << 10
 )
 
 // NewOutside takes a new stream whose program has read and written so many bytes on fd.
@@ -72,15 +71,22 @@ func (s *Outside) Follow(changed func()) {
 	}
 }
 
-// Lap reports whether the two ends have ever paired. If so, it counts the sends since the last
-// call for which the link was of no use, unless an operator has wanted that.
-func (s *Outside) Lap() (paired bool, missed int) {
+// A Lap is how the link has served since the last one.
+type Lap struct {
+	Paired bool // the two ends have ever been
+	InStep bool // the peer is raw too
+	Missed int  // sends for which the link was of no use, unless an operator has wanted that
+}
+
+// EndLap begins the next.
+func (s *Outside) EndLap() Lap {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if missed = int(s.missed.Swap(0)); s.policy.down || s.history.why == errPeerDown || s.movesAreForced() { //nolint:errorlint // it is never wrapped
-		missed = 0
+	l := Lap{Paired: s.history.links > 0, InStep: s.machine.Out.Raw, Missed: int(s.missed.Swap(0))}
+	if s.policy.down || errors.Is(s.history.why, errPeerDown) || s.movesAreForced() {
+		l.Missed = 0
 	}
-	return s.history.links > 0, missed
+	return l
 }
 
 // Outlook is what a read would find.

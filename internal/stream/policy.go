@@ -171,14 +171,6 @@ func (s *Stream) onBytesLying() {
 	s.feed(move.Lay, 0)
 }
 
-// recallFor takes the receiving direction off the link for at least so long.
-func (s *Stream) recallFor(pause time.Duration) {
-	if end := time.Now().Add(pause); end.After(s.policy.inviteAt) {
-		s.policy.inviteAt = end
-	}
-	s.feed(move.Recall, 0)
-}
-
 // awaitAnswer lets Reads go on if the peer is slow to answer a recall.
 func (s *Stream) awaitAnswer() {
 	wait := s.answerWait()

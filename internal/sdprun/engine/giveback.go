@@ -13,7 +13,7 @@ const (
 	lapTime  = 125 * time.Millisecond
 
 	// A peer that is going to pair does so within trialTime. Two lone threads find processors
-	// of their own in that time too, but among more connections a reader only gets busier.
+	// of their own in that time too, but with more connections a raw reader only gets busier.
 	trialTime = 500 * time.Millisecond
 	mostHaste = 8
 )
@@ -35,12 +35,14 @@ func (c *conn) givesUp() bool {
 	if c.sends.Add(1)%lapSends != 0 {
 		return false
 	}
-	paired, missed := c.stream.Lap()
-	trial, reason := trialTime, "the peer has not paired"
-	if paired {
-		trial, reason = trialTime/time.Duration(min(max(adopted.Load(), 1), mostHaste)), "its writes do better there"
+	lap, trial, reason := c.stream.EndLap(), trialTime, "the peer has not paired"
+	if lap.Paired {
+		reason = "its writes do better there"
 	}
-	if c.endLap(!paired || missed >= lapSends/2) < trial || c.stream.Detach() != nil {
+	if lap.InStep {
+		trial /= time.Duration(min(max(adopted.Load(), 1), mostHaste))
+	}
+	if c.endLap(!lap.Paired || lap.Missed >= lapSends/2) < trial || c.stream.Detach() != nil {
 		return false
 	}
 	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", reason)

@@ -16,10 +16,9 @@ static void end(int fd, enum sdprun_end how) {
 void release(int fd) {
 	if (!in_range(fd)) return;
 	descriptors[fd].pinned = true;
+	enum state counted = COUNTED;
+	atomic_compare_exchange_strong(&descriptors[fd].state, &counted, PLAIN);
 	switch (state_of(fd)) {
-	case COUNTED:
-		descriptors[fd].state = PLAIN;
-		break;
 	case ADOPTED:
 		if (engine_runs_here()) {
 			end(fd, SDPRUN_RELEASE);

@@ -134,6 +134,7 @@ static bool has_sign(enum kind kind, uint32_t inode) {
 static bool joins_others(int fd) {
 	if (descriptors[fd].meets_shim) return true;
 	descriptors[fd].meets_shim = true;
+	become(fd, PLAIN); // so that close_range comes to it
 	if (dials_to_shims++ == 0) {
 		first_to_shim = fd;
 		return false;
