@@ -22,13 +22,13 @@ type fetching struct {
 
 // Fetch asks for the link's last bytes, which the peer has not read. No Write may be
 // under way.
-func (k *Leg) Fetch() {
+func (k *Leg) Fetch(raw bool) {
 	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a.fetched, a.complete = nil, a.remote == nil
 	if w, ok := c.link.(link.ReadTracker); ok {
-		a.fetched = c.takeBack(w)
+		a.fetched = c.takeBack(w, raw)
 	} else if a.remote != nil && !c.ending.gone {
 		a.asked = true
 		c.out.pending |= pendingFetch
@@ -50,8 +50,12 @@ func (k *Leg) Fetched() (bytes []byte, complete bool) {
 
 // takeBack reads our own ring backwards. The peer can have garbled it, which harms only
 // its own stream.
-func (c *Conn) takeBack(w link.ReadTracker) []byte {
+func (c *Conn) takeBack(w link.ReadTracker, raw bool) []byte {
 	mark, _ := w.PeerMark()
+	if raw {
+		_, theirs := w.Claims()
+		mark.Read = theirs.Or(revoked) &^ revoked
+	}
 	left := int(min(c.count.BytesSent-min(mark.Read, c.count.BytesSent), maxFetched))
 	var parts [][]byte
 	for age := 0; left > 0; age++ {

@@ -44,21 +44,39 @@ func (k *Leg) ReadSome(p []byte, peek bool) (n int, open bool) {
 	if c.reader.barred || c.ending.closed {
 		return 0, false
 	}
+	c.receiveAll()
+	n = c.copyUnread(p)
+	wanted := n
 	if peek {
-		c.receiveAll()
-		n = c.copyUnread(p)
+		wanted = 0
 	}
-	for !peek && n < len(p) {
-		copied := copy(p[n:], c.peek())
-		if copied == 0 {
-			break
-		}
-		c.consume(copied)
-		n += copied
+	if n > 0 && !c.claimBytes(wanted) {
+		n, wanted = 0, 0
+	}
+	for wanted > 0 {
+		part := min(wanted, len(c.peek()))
+		c.consume(part)
+		wanted -= part
 	}
 	c.sendDue()
 	c.watchUnread()
 	return n, c.runIsOpen()
+}
+
+// claimBytes reports whether the next n bytes are ours to take. If not, the run is over.
+func (c *Conn) claimBytes(n int) bool {
+	tracker, ok := c.link.(link.ReadTracker)
+	if !ok {
+		return false
+	}
+	ours, _ := tracker.Claims()
+	if ours.CompareAndSwap(c.count.BytesReceived, c.count.BytesReceived+uint64(n)) {
+		return true
+	}
+	if c.receiveAll(); c.runIsOpen() {
+		c.fail(violation("claim", ours.Load(), c.count.BytesReceived))
+	}
+	return false
 }
 
 // WriteSome sends as many as fit of the total bytes that next copies out.

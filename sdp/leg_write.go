@@ -220,37 +220,6 @@ func (c *Conn) progress() (_ uint64, caughtUp bool) {
 	return uint64(c.win.limit) + c.count.BytesSent, false
 }
 
-// Reading returns how many bytes the program has read, and whether more are known to wait.
-func (k *Leg) Reading() (read uint64, unread bool) {
-	k.c.mu.Lock()
-	defer k.c.mu.Unlock()
-	return k.c.count.BytesReceived, k.c.in.unread()
-}
-
-// AwaitTaken follows a Write on shared memory, and reports whether the peer's program has read
-// all of it. It gives up within twice StallAfter, or if patient twice that of a remote link.
-func (k *Leg) AwaitTaken(patient bool) (taken bool) {
-	c, a := &k.c, &k.a
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	a.wantsRoom, a.wantsTaken, a.patient = true, true, patient
-	for end := time.Now().Add(2 * a.stallAfter()); ; {
-		tracker, ok := c.link.(link.ReadTracker)
-		if !ok {
-			break // it has been given back
-		}
-		tracker.SeeReleases()
-		if _, taken = c.progress(); taken || c.ending.gone || c.interrupted(&c.writer) != nil || time.Now().After(end) {
-			break
-		}
-		c.wait(&c.writer, link.Room, true)
-		c.receiveAll()
-		c.sendDue()
-	}
-	a.wantsRoom, a.wantsTaken, a.patient = false, false, false
-	return taken
-}
-
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.
 func (k *Leg) StallAfter() time.Duration { return k.a.stallAfter() }
 

@@ -11,7 +11,10 @@
 // may write to any buffer that a link lends, at any time.
 package link
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+)
 
 const (
 	// MinRoom is the least that Reserve lends. Every control message fits.
@@ -159,6 +162,10 @@ type LongSpinner interface {
 
 // ReadTracker is a link in shared memory, which can tell how much the peer has read.
 type ReadTracker interface {
+	// Claims are the words by which the two ends agree on what a raw reader has taken: ours,
+	// and the peer's.
+	Claims() (ours, theirs *atomic.Uint64)
+
 	// SeeReleases has Room wait for a release that is later than this call.
 	SeeReleases()
 

@@ -34,7 +34,7 @@ const (
 const (
 	Invited    = firstReceiving + iota // a Read has sent Ready, as MayInvite allowed; N is zero unless it is raw
 	Recall                             // the program may use the descriptor, or an operator wants TCP
-	Forsake                            // a raw reader wants only the anchor from now on; all news since its last read of the link is in
+	Forsake                            // a raw reader wants only the anchor from now on
 	Lay                                // bytes have lain on the link with no Read
 	Overdue                            // the answer to a recall is late
 	Stranded                           // they can no longer go back, and the program seems to wait on its descriptor
@@ -82,6 +82,7 @@ const (
 	SendBack                       // for the bytes that are owed; Confirmed, unless the link ends
 	AddHeader                      // in front of the bytes that are owed
 	DropOwed
+	DropUnread // from the link; the anchor brings them again
 	SendYield
 	SendRecall
 	SendFIN

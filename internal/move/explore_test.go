@@ -17,6 +17,7 @@ type scenario struct {
 	name   string
 	remote bool
 	raw    int8    // 1 if the programs may read their descriptors at any time
+	claims bool    // and a writer that takes bytes back stops the fast path
 	inStep bool    // a Write waits for its reader
 	bytes  [2]int8 // that each end may write
 
@@ -43,7 +44,7 @@ var scenarios = []scenario{
 	{name: "local, three runs", bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, recalls: 1, endings: 1, links: 1}},
 	{name: "local, the descriptor", bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, links: 1}},
 	{name: "local, both ways", bytes: [2]int8{1, 1}, bounds: bounds{runs: 2, endings: 1, links: 1}},
-	{name: "local, a raw reader", raw: 1, inStep: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, recalls: 1, whims: 1, endings: 1, links: 1}},
+	{name: "local, a raw reader", raw: 1, inStep: true, claims: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, recalls: 1, whims: 1, endings: 1, links: 1}},
 	{name: "remote, three runs", remote: true, bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, endings: 1, faults: 1, links: 1}},
 	{name: "remote, a recall", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, endings: 2, faults: 1, links: 1}},
 	{name: "remote, the descriptor", remote: true, bytes: [2]int8{1, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, faults: 1, links: 1}},

@@ -79,8 +79,10 @@ func (s *step) sharedEvent(e Event) {
 	case LinkParted:
 		s.linkEnded(Parted)
 	case PeerDiedUnread:
-		s.linkEnded(Failed)
-		s.breakOff()
+		// A raw reader's bytes go to the anchor, where it may already have read them.
+		if s.linkEnded(Failed); !s.Out.Raw {
+			s.breakOff()
+		}
 	case Released:
 		s.Link, s.Out.Permit, s.In.Inherited = NoLink, Uninvited, s.In.Unsure
 		s.change(Passing, OnAnchor)

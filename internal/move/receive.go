@@ -18,7 +18,8 @@ type Receiver struct {
 	Lying bool
 
 	// Raw says that the program may read its descriptor at any time. Nothing may then pass
-	// unread bytes on the link, so the end of each run counts as a recall. It is for one host.
+	// unread bytes on the link, so the end of each run counts as a recall, and just the bytes that
+	// were not taken by then come again. It is for one host.
 	Raw bool
 
 	// Forsaken says that a raw reader has left a run without waiting for the answer to its recall.
@@ -119,8 +120,7 @@ func (s *step) receivingEvent(e Event) {
 	case Recall:
 		s.recall()
 	case Forsake:
-		// After Down, the writer may already have taken back bytes that were then read.
-		if r.Raw && s.Link == Live && (r.Phase == Inviting || r.Phase == InRun) {
+		if r.Raw {
 			s.recall()
 			*r = Receiver{Forsaken: true}
 		}
@@ -187,9 +187,12 @@ func (s *step) takeNote(e Event) {
 	case e.Kind == GotDown && r.Phase == InRun:
 		// All of the run's bytes were confirmed, so only those that go back can come again.
 		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()
-		if r.Raw && r.Recall == NotAsked {
-			r.Recall = Asked
+		if r.Raw {
+			r.Phase, r.Recall = NoRun, max(r.Recall, Asked)
+			s.do(DropUnread)
 		}
+	case e.Kind == GotBack && r.Raw && r.Recalling() && r.Phase == NoRun:
+		// None of them has been read.
 	case e.Kind == GotBack && r.Recalling() && r.Phase != InRun && r.Phase != Inviting && e.N > 0:
 		r.Repeats = e.N
 	case e.Kind == GotYield && r.Recalling() && r.Phase != InRun:
@@ -237,7 +240,10 @@ func (s *step) receivingLostLink() {
 	case Inviting:
 		r.Phase = NoRun
 	case InRun:
-		r.Phase = RunOver
+		if r.Phase = RunOver; r.Raw && (s.Life == Open || s.Heir) {
+			r.Phase = NoRun
+			s.do(DropUnread)
+		}
 	}
 	if r.Recalling() {
 		r.Recall = NotAsked

@@ -65,12 +65,8 @@ func TestSeededFaultsAreFound(t *testing.T) {
 			altering(func(_ Event, m *Machine, _ *Actions) { m.In.Raw, m.Out.Raw = false, false })},
 		"a Write does not wait for a raw reader": {"local, a raw reader", "a raw read would miss a byte",
 			func(s *scenario) { s.inStep = false }},
-		"a run is forsaken after its Down": {"local, a raw reader", "a byte comes twice or out of order",
-			altering(func(e Event, m *Machine, _ *Actions) {
-				if e.Kind == Forsake {
-					m.In = Receiver{Forsaken: true}
-				}
-			})},
+		"a raw reader claims nothing": {"local, a raw reader", "a byte comes twice or out of order",
+			func(s *scenario) { s.claims = false }},
 		"no run ends":               {local, "an honest peer is blamed", forgetting(SendDown)},
 		"unread bytes stay":         {local, "the program's own epoll never wakes", forgetting(SendRecall)},
 		"the anchor is not watched": {remote, "Read is stuck", ignoring(Stirred)},

@@ -146,7 +146,7 @@ func (s *step) stopped(uncertain int) {
 	case uncertain == 0:
 		o.Phase = Falling
 		s.tell(SendDown)
-		if o.Raw && s.Link == Live {
+		if o.Raw {
 			o.Permit = Recalled
 		}
 	case o.Bypassed:
@@ -262,7 +262,7 @@ func (s *step) servesRecalls() bool {
 func (s *step) decideAfterRun() {
 	o := &s.Out
 	// Shared memory still has them after the peer has closed, and its heir needs them.
-	reachable := s.Link == Live || s.Link == Parted && !s.Remote
+	reachable := s.Link == Live || s.Link == Parted && !s.Remote || o.Raw
 	switch {
 	case o.Bypassed, !reachable, o.Permit == Welcome:
 		o.Phase = OnAnchor

@@ -29,6 +29,7 @@ var optional = []transition{
 	{"Write rises", open(side.rise)},
 	{"Write times out", running(side.timeOut)},
 	{"Read", side.readByte},
+	{"a raw read", open(side.readRaw)},
 	{"Read invites", open(side.invite)},
 	{"the writer leaves", open(func(x side) bool { return x.m.Out.Phase == OnLink && x.fed(Leave) })},
 	{"Control recalls", open(func(x side) bool { return !x.m.In.Plain() && spend(&x.whims) && x.fed(Recall) })},
@@ -322,7 +323,7 @@ func (x side) invite() bool {
 	if x.tidyAll(); !x.m.MayInvite() || x.other().left() == 0 || x.runs == 0 || x.down {
 		return false
 	}
-	x.had = x.received
+	x.had, x.dropped, x.revoked = x.received, 0, false
 	x.send(token{noteReady, x.s.raw})
 	x.feed(Invited, int(x.s.raw))
 	return true
@@ -337,7 +338,7 @@ func (x side) readByte() bool {
 		return x.readAnchor()
 	case x.dead || x.holder != library || x.m.Life != Open:
 		return false
-	case x.m.In.Phase == InRun && x.m.In.Recall == NotAsked && !x.m.In.Lying && x.s.next(x.m, 1) == ReadLink && x.visible() > 0:
+	case x.m.In.Phase == InRun && x.m.In.Recall == NotAsked && !x.m.In.Lying && !x.revoked && x.s.next(x.m, 1) == ReadLink && x.visible() > 0:
 		x.give(x.unread.pop()) // the fast path, which takes no news
 		return true
 	}
@@ -358,6 +359,15 @@ func (x side) readByte() bool {
 	default:
 		return false
 	}
+	return true
+}
+
+// readRaw takes no news. Package stream counts such reads before it relies on Before.
+func (x side) readRaw() bool {
+	if x.s.raw == 0 || x.arrived.empty() || x.m.In.Before > 0 || x.notes.has(noteUp) {
+		return false
+	}
+	x.give(x.fromAnchor())
 	return true
 }
 
@@ -386,7 +396,6 @@ func (x side) give(t token) {
 func (x side) beginFile() bool {
 	x.holder = filing
 	if x.s.raw == 1 {
-		x.takeAllNews()
 		x.feed(Forsake, 0)
 	}
 	x.feed(Leave, 0)
@@ -446,7 +455,7 @@ func (x side) exit() bool {
 	// Repeats of bytes that it has read reset a process that has gone, and so does
 	// a debt that nobody will pay.
 	x.mayReset = x.mayReset || x.repeatsMayCome() || x.m.Out.Debt == Counted
-	lay := !x.s.remote || x.m.In.Lying
+	lay := !x.s.remote && x.s.raw == 0 || x.m.In.Lying
 	x.peer.mustSeeError = lay && x.visible() > 0 && !x.finSent && x.m.Life == Open && x.peer.m.Link == Live && x.peer.verdict == undecided
 	x.dead, x.call = true, idle
 	if x.s.resetsOnExit(x.m) {

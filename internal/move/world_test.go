@@ -114,6 +114,8 @@ type surroundings struct {
 	notes, unread   queue
 	received, had   int8
 	parted          bool
+	dropped         int8 // by a raw reader, of this run
+	revoked         bool // it can claim no more of them
 
 	mustSeeError bool
 }
@@ -163,10 +165,14 @@ func (x side) carryOut(a Actions) {
 	if a&SendDown != 0 {
 		x.send(token{noteDown, 0})
 	}
+	if a&DropUnread != 0 {
+		x.dropped, x.unread = int8(x.unread.len), queue{}
+	}
 	if a&Fetch != 0 && x.s.remote {
 		x.send(token{fetchRequest, 0})
 	} else if a&Fetch != 0 {
-		defer x.feed(Fetched, x.owe(int8(x.peer.unread.len)))
+		x.peer.revoked = x.s.claims
+		defer x.feed(Fetched, x.owe(int8(x.peer.unread.len)+x.peer.dropped))
 	}
 	if a&SendBack != 0 {
 		x.send(token{noteBack, int8(x.owed.len)})

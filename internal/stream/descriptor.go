@@ -17,6 +17,9 @@ const (
 
 	// A Control that takes longer than this may be waiting for bytes.
 	longControl = time.Millisecond
+
+	// One that comes no sooner than this after the last is worth a survey of its own.
+	rareControl = 100 * time.Millisecond
 )
 
 // exposure is what the program may have done with the descriptor, under mu.
@@ -28,6 +31,8 @@ type exposure struct {
 	polled  bool // so does its receiving direction, as an epoll set of the program's has had the socket
 
 	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
+	doubtedAt              time.Time // no run is invited without a later survey
+	following              bool      // one is to follow a Control
 
 	controls, detaching int // calls that are under way
 
@@ -55,8 +60,8 @@ func (s *Stream) expose() {
 
 // lendDescriptor returns the RawConn through which the program gets it.
 func (s *Stream) lendDescriptor() syscall.RawConn {
-	if s.expose(); !s.exposure.handled {
-		s.exposure.controlledAt = time.Now()
+	if s.expose(); !s.exposure.handled && s.machine.In.Plain() {
+		s.exposure.doubtedAt = time.Now()
 	}
 	s.exposure.handled, s.exposure.lent = true, true
 	raw, _ := s.anchor.SyscallConn() // fails only for a nil connection
@@ -78,14 +83,14 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 		s.prepareControl()
 	}
 	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
-	wantsRun := inRun || s.wantsRun()
+	surveys := (inRun || s.wantsRun()) && time.Since(s.exposure.controlledAt) >= rareControl
 	endAhead, read := inRun && !s.socket.endTaken(), s.in.read.Load()
 	s.mu.Unlock()
 	defer func() {
 		if hopeless || endAhead && s.tookEndEarly(read) {
 			err = errUnreadInLink
 		}
-		s.endControl(wantsRun)
+		s.endControl(surveys)
 	}()
 	if inRun {
 		defer time.AfterFunc(longControl, s.onLongControl).Stop()
@@ -134,17 +139,14 @@ func (s *Stream) tookEndEarly(read uint64) bool {
 	return s.in.read.Load() == read && s.socket.endTaken()
 }
 
-// endControl is told whether the receiving direction was on the link, or due to be.
-func (s *Stream) endControl(wantsRun bool) {
+func (s *Stream) endControl(surveys bool) {
 	now := time.Now()
-	if wantsRun {
+	if surveys {
 		surveyIfQuick(now)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if now.After(s.exposure.controlledAt) {
-		s.exposure.controlledAt = now
-	}
+	s.doubt(now)
 	if s.leg != nil && s.machine.Life == move.Open {
 		s.checkBypass()
 		s.checkOptions()
@@ -158,20 +160,6 @@ func (s *Stream) endControl(wantsRun bool) {
 	s.exposure.lent = true
 	s.publish(s.machine)
 	s.review()
-}
-
-// checkPolled follows a Control that may have added the socket to an epoll set.
-func (s *Stream) checkPolled() {
-	m := &s.machine
-	if m.In.Plain() || !s.mayBePolled() {
-		return
-	}
-	if !m.In.Recalling() {
-		s.feed(move.Recall, 0)
-	}
-	if s.exposure.polled {
-		s.awaitUntil(s.answerWait(), func() bool { return m.In.Recall != move.Asked })
-	}
 }
 
 // checkOptions follows the settings of the socket that a link would not honour.
@@ -232,7 +220,7 @@ func (s *Stream) checkOffsets() {
 // bypassIsInOrder reports whether the peer will take bytes that were written past our run
 // after all of that run's.
 func (s *Stream) bypassIsInOrder() bool {
-	if _, caughtUp := s.leg.Progress(); s.machine.Out.Raw && !caughtUp {
+	if s.machine.Out.Raw && !s.leg.Taken() {
 		return false
 	}
 	return s.exposure.controls > 0 || s.exposure.raw

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"syscall"
 	"time"
 
@@ -95,11 +96,14 @@ func (s *Stream) carryOut(actions move.Actions) {
 		case move.SendDown:
 			s.leg.PostNote(link.Note{Kind: link.NoteDown, Offset: uint64(s.downReason())})
 		case move.Fetch:
-			s.leg.Fetch()
+			s.leg.Fetch(s.machine.Out.Raw)
 		case move.SendBack:
 			s.leg.PostNote(link.Note{Kind: link.NoteBack, Offset: uint64(len(s.out.owed))})
 		case move.AddHeader:
 			s.addHeader()
+		case move.DropUnread:
+			s.history.wentBack.Received += uint64(s.leg.Discard(math.MaxInt))
+			s.unread = 0
 		case move.DropOwed:
 			s.out.owed = nil
 		case move.SendYield:

@@ -15,15 +15,17 @@ const (
 	// A Write on the link is worth some waiting, and a nanosecond more for every few bytes. One
 	// that follows an answer is worth more, as TCP would then have to wake the reader.
 	worthOfWrite       = time.Microsecond
-	worthOfAnswer      = 10 * time.Microsecond
+	worthOfAnswer      = 3 * time.Microsecond
 	bytesPerNanosecond = 4
 
 	// Runs may lose the stake at first, and can save up to maxGain. Once they have lost that, the
-	// anchor takes over for pauseFactor times the loss, and at least twice as long as last time.
+	// anchor takes over for pauseFactor times the loss, and at least four times as long as last time.
 	stake        = 200 * time.Microsecond
 	maxGain      = 4 * time.Millisecond
 	pauseFactor  = 20
 	longestPause = 10 * time.Second
+
+	warinessAfterStall = 20 * time.Millisecond
 
 	// No more than a piece is left untaken, so the kernel has room for what goes back.
 	pieceLen = 64 << 10
@@ -35,6 +37,16 @@ const (
 // awaiting counts the process's Writes that are parked for raw readers.
 var awaiting atomic.Int32
 
+// waryUntil follows a Write that has waited in vain. Its goroutine may be about to write to many
+// more streams of the same reader, and must not wait on each.
+var waryUntil atomic.Pointer[time.Time]
+
+// isWary passes over a stream whose last wait has cost nothing.
+func (s *Stream) isWary() bool {
+	until := waryUntil.Load()
+	return until != nil && !s.lockstep.free && time.Now().Before(*until) && !s.movesAreForced()
+}
+
 // lockstep is under wmu.
 type lockstep struct {
 	gain   time.Duration
@@ -45,26 +57,27 @@ type lockstep struct {
 	began                  time.Time
 	waited                 time.Duration // and has yet to be charged for it
 	company                int32         // the Writes that were parked, with itself
+	free                   bool          // its predecessor's wait was
 	readAtStart, readAtEnd uint64        // by the program
 }
 
-// beginStep comes before a Write to a raw reader's link. alone is false if the wait is known to
-// hold other streams up. It reports whether the last Write's wait was free. That is so if it
+// beginStep comes before a Write to a raw reader's link. worth is what it gains by
+// following an answer. It reports whether the last Write's wait was free. That is so if it
 // parked only a goroutine that needed the answer anyway, and had no other streams to write to.
-func (s *Stream) beginStep(leg *sdp.Leg, alone bool) (free bool) {
+func (s *Stream) beginStep(leg *sdp.Leg, worth time.Duration) (free bool) {
 	l, now := &s.lockstep, time.Now()
 	read, unread := leg.Reading()
 	read += s.in.read.Load()
 	answered := !unread && (read != l.readAtEnd || l.company >= crowd && read != l.readAtStart)
-	if answered && alone {
-		l.gain += worthOfAnswer
+	if answered {
+		l.gain += worth
 	}
 	if free = answered && 4*time.Duration(l.company)*l.waited >= now.Sub(l.began); free {
 		l.gain += l.waited / 4
 	} else {
 		l.gain -= l.waited
 	}
-	l.began, l.waited, l.readAtStart = now, 0, read
+	l.began, l.waited, l.readAtStart, l.free = now, 0, read, free
 	return free
 }
 
@@ -81,7 +94,7 @@ func (s *Stream) endStep(leg *sdp.Leg, n int, since time.Time, taken bool) bool 
 	if l.gain >= -stake || s.movesAreForced() {
 		return taken
 	}
-	l.pause = min(max(2*l.pause, -pauseFactor*l.gain), longestPause)
+	l.pause = min(max(4*l.pause, -pauseFactor*l.gain), longestPause)
 	l.gain, l.waited, l.riseAt = 0, 0, now.Add(l.pause)
 	return false
 }
@@ -103,11 +116,18 @@ func firstPiece(bufs [][]byte, skip int) [][]byte {
 
 // writeInStep is writeSome for a raw reader's link. An error asks for the end of the run.
 func (s *Stream) writeInStep(to route, bufs [][]byte, skip int) (int, error) {
-	l, free := &s.lockstep, s.beginStep(to.leg, true)
+	if s.isWary() {
+		return 0, sdp.ErrLeft
+	}
+	l, free := &s.lockstep, s.beginStep(to.leg, worthOfAnswer)
 	n, err := s.writeSome(to, firstPiece(bufs, skip), 0)
 	since := time.Now()
 	l.company = awaiting.Add(1)
-	taken := err == nil && to.leg.AwaitTaken(free || l.company >= crowd || s.movesAreForced())
+	patient := free || l.company >= crowd || s.movesAreForced()
+	taken := err == nil && to.leg.AwaitTaken(patient)
+	if !taken && err == nil {
+		waryUntil.Store(new(time.Now().Add(warinessAfterStall)))
+	}
 	if awaiting.Add(-1); !s.endStep(to.leg, n, since, taken) {
 		return n, sdp.ErrLeft
 	}

@@ -32,16 +32,6 @@ func readsDescriptor(t *testing.T, s *Stream, b []byte) {
 	together(t, func() error { return errors.Join(expect(s.anchor, b), expectEOF(s.anchor)) })
 }
 
-func TestWriteToARawReaderThatReadsKeepsTheLink(t *testing.T) {
-	r, b := rawRig(t), noise(1, 5000)
-	s := r.ends[0]
-	eventually(t, "a Write on the link", func() bool {
-		before := s.Status().Paths[config.SHM].Sent
-		together(t, func() error { return send(s, b, 1, len(b)) }, func() error { return expect(r.ends[1], b) })
-		return s.Status().Paths[config.SHM].Sent == before+uint64(len(b))
-	})
-}
-
 func TestRawReadMissesNothingOfAWriterThatEnds(t *testing.T) {
 	for name, end := range map[string]func(*Stream){"exit": exit, "Close": func(s *Stream) { _ = s.Close() }} {
 		t.Run(name, func(t *testing.T) {

@@ -27,8 +27,9 @@ import (
 // anchor, so EAGAIN always means that the socket is full.
 type Outside struct {
 	*Stream
-	fd     int
-	missed atomic.Int32 // small sends that took the anchor, and those that held up other streams
+	fd int
+
+	served, missed atomic.Int32 // by the link
 }
 
 const (
@@ -40,6 +41,9 @@ const (
 	// It waits takeWait for a raw reader to take each piece.
 	takeWait       = 100 * time.Microsecond
 	forcedTakeWait = 5 * time.Millisecond
+
+	// A thread that has one conversation loses little by waiting.
+	worthOfLoneAnswer = 10 * time.Microsecond
 )
 
 // NewOutside takes a new stream whose program has read and written so many bytes on fd.
@@ -75,18 +79,29 @@ func (s *Outside) Follow(changed func()) {
 type Lap struct {
 	Paired bool // the two ends have ever been
 	InStep bool // the peer is raw too
-	Missed int  // sends for which the link was of no use, unless an operator has wanted that
+
+	// These count the calls that have moved bytes. Missed is zero if an operator has wanted that.
+	Served, Missed int
 }
 
 // EndLap begins the next.
 func (s *Outside) EndLap() Lap {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := Lap{Paired: s.history.links > 0, InStep: s.machine.Out.Raw, Missed: int(s.missed.Swap(0))}
+	l := Lap{Paired: s.history.links > 0, InStep: s.machine.Out.Raw, Served: int(s.served.Swap(0)), Missed: int(s.missed.Swap(0))}
 	if s.policy.down || errors.Is(s.history.why, errPeerDown) || s.movesAreForced() {
 		l.Missed = 0
 	}
 	return l
+}
+
+// count follows a call that has moved n bytes.
+func (s *Outside) count(n int, served bool) {
+	if n > 0 && served {
+		s.served.Add(1)
+	} else if n > 0 {
+		s.missed.Add(1)
+	}
 }
 
 // Outlook is what a read would find.
@@ -138,7 +153,7 @@ func (s *Outside) Receive(p []byte, peek bool) (n int, err error) {
 	defer s.unlockReading()
 	if leg := s.readFrom.Load(); leg != nil {
 		if n, open := leg.ReadSome(p, peek); n > 0 {
-			s.dropRepeats(leg)
+			s.count(n, true)
 			return n, nil
 		} else if open {
 			return 0, syscall.EAGAIN
@@ -165,26 +180,6 @@ func (s *Outside) reported(err error) error {
 	return err
 }
 
-// dropRepeats follows a read of the link. If its run has ended, the writer may have taken those
-// bytes back, and a raw read must not find them on the anchor.
-func (s *Outside) dropRepeats(leg *sdp.Leg) {
-	if _, open, _ := leg.Look(nil); open {
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	in := &s.machine.In
-	for s.tidy(false); in.Recall == move.Asked; s.tidy(false) {
-		s.await(time.Time{})
-	}
-	if in.Repeats > 0 {
-		s.socket.ackAtOnce()
-	}
-	for end := time.Now().Add(repeatWait); in.Phase == move.NoRun && in.Repeats > 0 && time.Now().Before(end); s.tidy(false) {
-		s.await(time.Now().Add(time.Millisecond))
-	}
-}
-
 func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 	var from source
 	if !s.linkless.Load() {
@@ -202,14 +197,16 @@ func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 		} else if n == 0 {
 			return 0, errAgain
 		}
-		s.dropRepeats(from.leg)
+		s.count(n, true)
 		return n, s.tookFromLink(nil)
 	case peek && from.count > 0:
 		return s.socket.recv(p[:min(len(p), from.count)], unix.MSG_PEEK)
 	case peek:
 		return s.socket.recv(p, unix.MSG_PEEK)
 	}
-	return s.readSource(from, p)
+	n, err = s.readSource(from, p)
+	s.count(n, false)
+	return n, err
 }
 
 // Send is sendmsg, for buffers that hold total bytes, which is more than none. It consumes bufs.
@@ -231,11 +228,10 @@ func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
 			sent = s.sendInStep(to.leg, &bufs, total-n)
 		case to.leg != nil:
 			sent, left = s.sendOnLink(to.leg, &bufs, total-n), true
+			s.count(sent, true)
 		default:
 			sent, err = s.writeSome(route{limit: anchorStep}, bufs, 0)
-			if total < smallWrite {
-				s.missed.Add(1)
-			}
+			s.count(sent, false)
 			Consume(&bufs, sent)
 			for len(bufs) > 0 && len(bufs[0]) == 0 {
 				bufs = bufs[1:]
@@ -300,11 +296,13 @@ var lastInStep atomic.Int32
 func (s *Outside) sendInStep(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 	for goesOn := true; goesOn; {
 		piece := min(total-n, pieceLen)
-		alone := lastInStep.Swap(int32(s.fd)) == int32(s.fd)
-		if s.beginStep(leg, alone); !alone {
-			s.missed.Add(1)
+		var worth time.Duration // none if the wait holds other streams up
+		if lastInStep.Swap(int32(s.fd)) == int32(s.fd) {
+			worth = worthOfLoneAnswer
 		}
+		s.beginStep(leg, worth)
 		sent := s.sendOnLink(leg, bufs, piece)
+		s.count(sent, worth > 0)
 		since := time.Now()
 		goesOn = s.endStep(leg, sent, since, sent == piece && s.spinUntilTaken(leg, since))
 		if n += sent; goesOn && n == total {
@@ -326,7 +324,7 @@ func (s *Outside) spinUntilTaken(leg *sdp.Leg, since time.Time) bool {
 	}
 	for ; time.Since(since) < limit; yieldCore() {
 		for range 16 {
-			if _, taken := leg.Progress(); taken {
+			if leg.Taken() {
 				return true
 			}
 			cpu.Pause()
@@ -365,11 +363,11 @@ func (s *Outside) route(left bool) (route, error) {
 	}
 }
 
-// Detach is Stream's, but need not wait for a peer that is stopped in its run.
+// Detach is Stream's, but need not wait for the peer.
 func (s *Outside) Detach() error {
 	s.rmu.Lock()
 	s.mu.Lock()
-	if s.tidy(false); s.machine.Link == move.Live && s.machine.Life == move.Open {
+	if s.tidy(false); s.leg != nil && s.machine.Life == move.Open {
 		s.pin()
 		s.feed(move.Forsake, 0)
 	}

@@ -134,6 +134,7 @@ func (s *Stream) invite() bool {
 	ready := link.Note{Kind: link.NoteReady}
 	if s.exposure.raw {
 		ready.Offset = readyRaw
+		s.leg.OpenClaims()
 	} else if s.exposure.exposed {
 		ready.Offset = readyExposed
 	}
@@ -166,7 +167,7 @@ func (s *Stream) onBytesLying() {
 		p.pause = min(max(4*p.pause, firstPause), lastPause)
 		p.inviteAt = time.Now().Add(p.pause)
 		s.recordOwnRecall()
-		s.exposure.controlledAt = time.Now() // the program may have used a descriptor that it kept
+		s.exposure.doubtedAt = time.Now() // the program may have used a descriptor that it kept
 	}
 	s.feed(move.Lay, 0)
 }
@@ -195,7 +196,7 @@ func (s *Stream) rise() bool {
 	if silence >= maxSilence || silence >= maxWriteGap && !s.movesAreForced() {
 		return false
 	}
-	if time.Now().Before(s.lockstep.riseAt) {
+	if time.Now().Before(s.lockstep.riseAt) || s.machine.Out.Raw && s.isWary() {
 		return false
 	}
 	if s.machine.Out.Raw && s.socket.unsent() > beatLen {

@@ -46,6 +46,8 @@ type stranded struct{}
 func (*Stream) tendStranded()     {}
 func (*Stream) isHopeless() bool  { return false }
 func (*Stream) mayBePolled() bool { return false }
+func (*Stream) checkPolled()      {}
+func (*Stream) doubt(time.Time)   {}
 func surveyIfQuick(time.Time)     {}
 
 type watch struct{}

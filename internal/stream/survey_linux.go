@@ -25,7 +25,10 @@ const (
 	surveySpan  = 400 * time.Millisecond
 
 	// A Control waits for a survey unless the last one took longer than this.
-	quickSurvey = time.Millisecond
+	quickSurvey = 200 * time.Microsecond
+
+	// Another follows it after followAfter, when the program has used any copy that it has made.
+	followAfter = time.Millisecond
 )
 
 // A survey is what one search has found. It never changes.
@@ -98,7 +101,7 @@ func threadTime() time.Duration {
 
 // surveyIfQuick is surveyNow for a call of the program's.
 func surveyIfQuick(since time.Time) {
-	if lastSurvey().cost <= quickSurvey {
+	if lastSurvey().cost <= quickSurvey && !surveys.ordered.Load() {
 		surveyNow(since)
 	}
 }
@@ -110,31 +113,12 @@ func orderSurvey() {
 	}
 	go func() {
 		defer surveys.ordered.Store(false)
-		for wait := surveyNow(time.Now()); wait > 0; wait = surveyNow(time.Now()) {
-			time.Sleep(wait)
-		}
+		awaitSurvey(time.Now())
 	}()
 }
 
-// mayBePolled reports false if the socket is known to be in no set of the program's. The
-// caller holds mu.
-func (s *Stream) mayBePolled() bool {
-	e := &s.exposure
-	if !e.exposed || e.raw || e.polled {
-		return e.polled
+func awaitSurvey(since time.Time) {
+	for wait := surveyNow(since); wait > 0; wait = surveyNow(since) {
+		time.Sleep(wait)
 	}
-	last := lastSurvey()
-	if len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
-		e.polled = true
-		s.history.receiving = tcp
-		s.record(tcp, errPolled.Cause)
-		return true
-	}
-	// A program that has sets may have added this socket by reflection, as soon as it had it.
-	age := e.linkedAt.Sub(last.began)
-	stale := !last.began.After(e.controlledAt) || age >= surveyEvery || age > 0 && len(last.sets) > 0
-	if stale || time.Since(last.began) >= surveyEvery {
-		orderSurvey()
-	}
-	return stale
 }

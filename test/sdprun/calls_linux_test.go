@@ -84,7 +84,7 @@ func (e echo) finish(first string, size int) {
 
 func TestCallsThatKeepTheLink(t *testing.T) {
 	for way := range strings.FieldsSeq(`blocking vectors messages peek sendfile with_select with_poll epoll_level epoll_edge
-		threads idle_child close_all setuid signals raw_close main_thread_exits`) {
+		environment threads idle_child close_all setuid signals raw_close main_thread_exits`) {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
 			e := startSwitched(t, way)
@@ -139,6 +139,21 @@ func TestARawReadAfterAStopMissesNothing(t *testing.T) {
 	}
 }
 
+// A read by the shim must not give the link's copy of bytes that one past it has had.
+func TestReadsMayTakeTurnsWithTheShim(t *testing.T) {
+	for range 5 {
+		e := startSwitched(t, "mixed_reads")
+		for range 20 {
+			sent, got := rand.Text(), make([]byte, 26)
+			_, err := io.WriteString(e, sent)
+			require.NoError(t, err)
+			_, err = io.ReadFull(e, got)
+			require.NoError(t, err)
+			require.Equal(t, sent, string(got))
+		}
+	}
+}
+
 func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
 	port := newPort()
 	server := start(t, with(checked(python, "testdata/echo.py", "epoll_level", port), "SDPNET_DEBUG=1"))
@@ -160,7 +175,7 @@ func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
 
 func TestAConnectionWhoseWritesWaitInVainIsGivenBack(t *testing.T) {
 	p := start(t, with(checked(python, "testdata/pair.py", "reader_is_never_there"), "SDPNET_DEBUG=1"))
-	eventually(t, "the engine has given it back", func() bool { return strings.Contains(p.String(), "its writes do better there") })
+	eventually(t, "the engine has given it back", func() bool { return strings.Contains(p.String(), "the link has been of little use") })
 }
 
 func TestAPoolOfConnectionsToTheShimStaysOnTCP(t *testing.T) {

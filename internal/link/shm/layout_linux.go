@@ -105,8 +105,9 @@ type status struct {
 type progress struct {
 	released atomic.Uint32 // messages that the owner has finished with
 	_        uint32
-	mark     link.Mark // the peer looks only when it is held up, or after the owner's death
-	_        [lineSize - 24]byte
+	mark     link.Mark     // the peer looks only when it is held up, or after the owner's death
+	claim    atomic.Uint64 // both ends swap it
+	_        [lineSize - 32]byte
 }
 
 // Bits of status.armed.

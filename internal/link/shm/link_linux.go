@@ -247,6 +247,12 @@ func (l *Link) endError() error {
 	return syscall.ECONNRESET
 }
 
+// Claims implements link.ReadTracker.
+func (l *Link) Claims() (ours, theirs *atomic.Uint64) {
+	progress := &l.slot.control().progress
+	return &progress[l.trunk.side].claim, &progress[l.trunk.side.other()].claim
+}
+
 // SeeReleases implements link.ReadTracker.
 func (l *Link) SeeReleases() { l.advanceTail() }
 

@@ -25,7 +25,7 @@ func TestLayout(t *testing.T) {
 	var c control
 	assert.Equal(t, map[string]uintptr{
 		"segment": 50397184, "wide": 42008576, "second side": 4224, "announcement": 4, "ready": 128,
-		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "roomAt": 12, "phase": 16, "progress": 128, "read": 8,
+		"controls": 32768, "control": 256, "status": 64, "ended": 4, "nudged": 8, "roomAt": 12, "phase": 16, "progress": 128, "read": 8, "claim": 24,
 		"cells": 65536, "cell": 128, "where": 8, "inline": 16, "bulk": 8454144,
 	}, map[string]uintptr{
 		"segment": unsafe.Sizeof(*s), "wide": unsafe.Offsetof(s.wide), "second side": unsafe.Sizeof(trunkSide{}),
@@ -33,6 +33,7 @@ func TestLayout(t *testing.T) {
 		"controls": unsafe.Offsetof(s.controls), "control": unsafe.Sizeof(c), "status": unsafe.Sizeof(status{}),
 		"ended": unsafe.Offsetof(status{}.ended), "nudged": unsafe.Offsetof(status{}.nudged),
 		"roomAt": unsafe.Offsetof(status{}.roomAt), "phase": unsafe.Offsetof(status{}.phase), "progress": unsafe.Offsetof(c.progress), "read": unsafe.Offsetof(progress{}.mark),
+		"claim": unsafe.Offsetof(progress{}.claim),
 		"cells": unsafe.Offsetof(s.cells), "cell": unsafe.Sizeof(cell{}),
 		"where": unsafe.Offsetof(cell{}.where), "inline": unsafe.Offsetof(cell{}.inline), "bulk": unsafe.Offsetof(s.bulk),
 	})

@@ -33,7 +33,8 @@ type conn struct {
 
 	sending sync.Mutex
 	bufs    [][]byte
-	sends   atomic.Uint32
+
+	calls atomic.Uint32
 
 	// A look finds nothing while these are equal, so an idle connection costs a waiter little.
 	changes, quietAt atomic.Uint64
@@ -43,7 +44,7 @@ type conn struct {
 
 	mu               sync.Mutex
 	waiters          []*waiter // that have had it in a list
-	lapAt, poorSince time.Time // a lap is lapSends
+	lapAt, poorSince time.Time // a lap is lapCalls
 
 	ending sync.Mutex
 }

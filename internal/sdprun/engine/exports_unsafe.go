@@ -49,7 +49,10 @@ var settings *config.Config
 func sdprun_start(name *C.char, env **C.char, table *C.uintptr_t) C.int {
 	// Servers overwrite their first arguments and environment with a title.
 	os.Args = []string{C.GoString(name)}
-	os.Clearenv()
+	for _, variable := range os.Environ() {
+		key, _, _ := strings.Cut(variable, "=")
+		_ = os.Unsetenv(key) // Clearenv would reach the program's
+	}
 	for ; *env != nil; env = (**C.char)(unsafe.Add(unsafe.Pointer(env), unsafe.Sizeof(env))) {
 		key, value, _ := strings.Cut(C.GoString(*env), "=")
 		_ = os.Setenv(key, value) // it was a variable before
@@ -95,7 +98,7 @@ func bytesOf(v C.struct_iovec) []byte { return unsafe.Slice((*byte)(v.iov_base),
 //export sdprun_receive
 func sdprun_receive(fd C.int, p *C.struct_iovec, peek C.bool) C.long {
 	c := conns[fd].Load()
-	if c == nil {
+	if c == nil || c.givesUp() {
 		return notOurs
 	}
 	return result(c.stream.Receive(bytesOf(*p), bool(peek)))

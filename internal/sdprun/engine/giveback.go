@@ -8,8 +8,8 @@ import "time"
 // link is missing or of little use is given back.
 
 const (
-	// Busy means a lap of sends within lapTime.
-	lapSends = 32
+	// Busy means a lap of calls within lapTime.
+	lapCalls = 64
 	lapTime  = 125 * time.Millisecond
 
 	// A peer that is going to pair does so within trialTime. Two lone threads find processors
@@ -30,19 +30,22 @@ func (c *conn) endLap(poor bool) time.Duration {
 	return now.Sub(c.poorSince)
 }
 
-// givesUp comes before each send, and reports whether it has released the connection.
+// givesUp comes before each read and write, and reports whether it has released the connection.
 func (c *conn) givesUp() bool {
-	if c.sends.Add(1)%lapSends != 0 {
+	if c.calls.Add(1)%lapCalls != 0 {
 		return false
 	}
 	lap, trial, reason := c.stream.EndLap(), trialTime, "the peer has not paired"
 	if lap.Paired {
-		reason = "its writes do better there"
+		reason = "the link has been of little use"
 	}
+	// A link that carries one direction about pays for the other, unless its writes must wait.
+	poor := !lap.Paired || lap.Missed > 2*lap.Served
 	if lap.InStep {
+		poor = 2*lap.Missed > lap.Served
 		trial /= time.Duration(min(max(adopted.Load(), 1), mostHaste))
 	}
-	if c.endLap(!lap.Paired || lap.Missed >= lapSends/2) < trial || c.stream.Detach() != nil {
+	if c.endLap(poor) < trial || c.stream.Detach() != nil {
 		return false
 	}
 	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", reason)

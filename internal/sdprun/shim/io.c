@@ -108,7 +108,7 @@ static ssize_t through_engine(const struct call *c) {
 	stop = keep_error(&descriptors[c->fd], stop, done);
 	if (done == 0 && stop == -EPIPE && !(c->flags & MSG_NOSIGNAL)) raise(SIGPIPE);
 	ssize_t result = leave(&v, done > 0 ? (long)done : stop);
-	bool given_up = result == SDPRUN_NOT_OURS && c->direction == OUT && state_of(c->fd) == ADOPTED && cookie_of(c->fd) == descriptors[c->fd].cookie;
+	bool given_up = result == SDPRUN_NOT_OURS && state_of(c->fd) == ADOPTED && cookie_of(c->fd) == descriptors[c->fd].cookie;
 	if (given_up) release(c->fd);
 	if (done > 0 && stop == SDPRUN_NOT_OURS && (c->direction == OUT || (c->flags & MSG_WAITALL))) return (ssize_t)finish_on_tcp(c, done);
 	return result;

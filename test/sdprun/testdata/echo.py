@@ -100,6 +100,12 @@ def threads(s):
         t.join()
 
 
+def environment(s):
+    """The engine has its own, and leaves the program's to the program's children."""
+    assert subprocess.check_output(["/usr/bin/printenv", "PATH"], text=True).strip() == os.environ["PATH"]
+    blocking(s)
+
+
 def idle_child(s):
     if os.fork() == 0:
         os._exit(0)
@@ -252,6 +258,12 @@ def stopped_then_unseen(s):
 def stopped_then_raw(s):
     os.kill(os.getpid(), signal.SIGSTOP)
     unseen_calls(s)
+
+
+def mixed_reads(s):
+    buffer = ctypes.create_string_buffer(13)
+    while (n := unshimmed.read(s.fileno(), buffer, 13)) > 0:
+        s.sendall(buffer.raw[:n] + s.recv(26 - n, socket.MSG_WAITALL))
 
 
 def mixed_writes(s):
