@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -11,15 +12,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+var errManyDescriptors = errors.New("the process has too many descriptors to look at now")
+
 // EpollSetsWithout returns this process's epoll sets that do not hold member, which must be
 // one itself. It adds member to each for a moment, where it can give no event.
-func EpollSetsWithout(member int) (sets []int, err error) {
+// It fails if the process has as many descriptors as limit, unless that is zero.
+func EpollSetsWithout(member, limit int) (sets []int, err error) {
 	folder, err := os.Open("/proc/self/fd")
 	if err != nil {
 		return nil, err
 	}
 	defer folder.Close()
-	names, err := folder.Readdirnames(0)
+	names, err := folder.Readdirnames(limit)
+	if len(names) == limit {
+		return nil, cmp.Or(err, errManyDescriptors)
+	}
 	for _, name := range names {
 		fd, _ := strconv.Atoi(name)
 		switch err := unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, member, &unix.EpollEvent{}); {

@@ -17,7 +17,8 @@
 //
 // A raw reader's program may read its descriptor at any time, and says so in Ready. Down
 // then counts as a Recall, so the anchor never has anything behind bytes that are unread.
-// A Write to such a reader returns only once its bytes are read or on the anchor.
+// A Write to such a reader returns only once its bytes are read or on the anchor. The link lets
+// either the reader or the writer have each byte, so the reader drops the rest at Down.
 //
 // A [Sender] goes through these phases:
 //
@@ -51,14 +52,14 @@
 // where TCP's could, that a program's own epoll wakes, that a raw reader's anchor skips
 // no byte, and that nothing is stuck or kept.
 //
-// It covers 17.0 million states, within these bounds. An ending is a Close or an exit, a use
+// It covers 16.9 million states, within these bounds. An ending is a Close or an exit, a use
 // is one of the descriptor or a Write that times out, and a fault ends the link.
 //
 //	link    bytes  runs  recalls  uses    endings  faults  links  million states
 //	local   3      3     1                1               1      1.0
 //	local   2      1     1        1       2               1      1.0
 //	local   1 + 1  2                      1               1      0.8
-//	raw     2      2     1        1       1               1      1.1
+//	raw     2      2     1        1       1               1      1.0
 //	remote  3      3                      1       1       1      2.2
 //	remote  2      1     1                2       1       1      3.0
 //	remote  1      1     1        1       2       1       1      4.7

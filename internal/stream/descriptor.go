@@ -32,6 +32,7 @@ type exposure struct {
 
 	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
 	doubtedAt              time.Time // no run is invited without a later survey
+	doubts                 int       // see maxDoubts
 	following              bool      // one is to follow a Control
 
 	controls, detaching int // calls that are under way

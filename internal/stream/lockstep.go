@@ -61,6 +61,8 @@ type lockstep struct {
 	readAtStart, readAtEnd uint64        // by the program
 }
 
+func (l *lockstep) pauses() bool { return !l.riseAt.IsZero() && time.Until(l.riseAt) > 0 }
+
 // beginStep comes before a Write to a raw reader's link. worth is what it gains by
 // following an answer. It reports whether the last Write's wait was free. That is so if it
 // parked only a goroutine that needed the answer anyway, and had no other streams to write to.

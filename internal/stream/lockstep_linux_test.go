@@ -82,6 +82,17 @@ func TestControlWritesBehindAWriteThatWaits(t *testing.T) {
 	readsDescriptor(t, reader, []byte{1, 2})
 }
 
+func TestAWriteThatWaitsInVainSparesOtherStreamsTheirWaits(t *testing.T) {
+	stalled, other := rawRig(t), rawRig(t)
+	stalled.settings.Moves, other.settings.Moves = config.MoveWhenLively, config.MoveWhenLively
+	waryUntil.Store(nil)
+	t.Cleanup(func() { waryUntil.Store(nil) })
+	stalled.until(t, func() bool { return waryUntil.Load() != nil })
+	require.NotNil(t, waryUntil.Swap(new(time.Now().Add(time.Hour))))
+	require.NoError(t, send(other.ends[0], noise(1, 10), 1, 1))
+	require.Equal(t, move.Welcome, state(other.ends[0]).Out.Permit, "no run has used the invitation")
+}
+
 func TestWritesThatWaitInVainKeepToTheAnchor(t *testing.T) {
 	r := rawRig(t)
 	s := r.ends[0]

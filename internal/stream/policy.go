@@ -196,7 +196,7 @@ func (s *Stream) rise() bool {
 	if silence >= maxSilence || silence >= maxWriteGap && !s.movesAreForced() {
 		return false
 	}
-	if time.Now().Before(s.lockstep.riseAt) || s.machine.Out.Raw && s.isWary() {
+	if s.lockstep.pauses() || s.machine.Out.Raw && s.isWary() {
 		return false
 	}
 	if s.machine.Out.Raw && s.socket.unsent() > beatLen {
@@ -287,8 +287,10 @@ func (s *Stream) countOneWay(n int) {
 	p.oneWay = p.score == oneWayScore || p.oneWay && p.score > 0
 }
 
-// staysOneWay lets a Write go round the machine and the clock. The caller holds only wmu.
-func (s *Stream) staysOneWay() bool { return s.policy.oneWay && s.toAnchor.Load() }
+// staysDown lets a Write go round the machine while no run is due. The caller holds only wmu.
+func (s *Stream) staysDown() bool {
+	return s.toAnchor.Load() && (s.policy.oneWay || s.lockstep.pauses())
+}
 
 // SetDown makes a Stream a status.Anchored. It takes mu itself.
 func (s *Stream) SetDown(down bool) {

@@ -32,6 +32,10 @@ func (s *Stream) mayBePolled() bool {
 	return stale
 }
 
+// After maxDoubts Controls in a row that have kept one direction off the link, the other leaves
+// too. Each Control costs more than that one gains.
+const maxDoubts = 100
+
 // doubt follows a Control. In a program that has had no sets, runs go on until a survey finds one.
 func (s *Stream) doubt(controlEnded time.Time) {
 	e := &s.exposure
@@ -42,7 +46,12 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().sets) > 0 {
 		e.doubtedAt = controlEnded
 	}
-	if s.leg != nil && !e.polled && !e.following {
+	if delay == followAfter || s.leg == nil || !s.machine.In.Plain() || !e.doubtedAt.Equal(controlEnded) {
+		e.doubts = 0
+	} else if e.doubts++; e.doubts == maxDoubts && !e.pinned {
+		s.pin()
+	}
+	if s.leg != nil && !e.pinned && !e.polled && !e.following {
 		e.following = true
 		time.AfterFunc(delay, s.followControl)
 	}

@@ -80,7 +80,7 @@ func (s *Stream) tendStranded() {
 
 // wakeProgram takes mu itself. It makes a new alarm, which thus follows the program's sets.
 func (s *Stream) wakeProgram() {
-	surveyNow(time.Now().Add(-lookEvery))
+	surveyNow(time.Now().Add(-lookEvery), 0)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	idle := s.rmu.TryLock()

@@ -24,8 +24,9 @@ const (
 	surveyShare = 20
 	surveySpan  = 400 * time.Millisecond
 
-	// A Control waits for a survey unless the last one took longer than this.
-	quickSurvey = 200 * time.Microsecond
+	// A Control waits for a survey unless the last one took longer, or there are more descriptors.
+	quickSurvey      = 200 * time.Microsecond
+	quickDescriptors = 200
 
 	// Another follows it after followAfter, when the program has used any copy that it has made.
 	followAfter = time.Millisecond
@@ -55,8 +56,8 @@ func lastSurvey() survey {
 }
 
 // surveyNow sees to it that the last survey began after since, unless it fails. If there have
-// been too many, it returns how long that must wait.
-func surveyNow(since time.Time) time.Duration {
+// been too many, it returns how long that must wait. limit is as for host.EpollSetsWithout.
+func surveyNow(since time.Time, limit int) time.Duration {
 	surveys.Lock()
 	defer surveys.Unlock()
 	found := &survey{began: time.Now(), inodes: map[uint64]bool{}}
@@ -68,7 +69,7 @@ func surveyNow(since time.Time) time.Duration {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	before := threadTime()
-	err := found.search()
+	err := found.search(limit)
 	if found.cost = threadTime() - before; err == nil {
 		surveys.last.Store(found)
 	}
@@ -79,8 +80,8 @@ func surveyNow(since time.Time) time.Duration {
 	return 0
 }
 
-func (found *survey) search() (err error) {
-	found.sets, err = programsSets()
+func (found *survey) search(limit int) (err error) {
+	found.sets, err = programsSets(limit)
 	for _, set := range found.sets {
 		entries, err := host.EpollEntries(set)
 		if err != nil {
@@ -102,7 +103,7 @@ func threadTime() time.Duration {
 // surveyIfQuick is surveyNow for a call of the program's.
 func surveyIfQuick(since time.Time) {
 	if lastSurvey().cost <= quickSurvey && !surveys.ordered.Load() {
-		surveyNow(since)
+		surveyNow(since, quickDescriptors)
 	}
 }
 
@@ -118,7 +119,7 @@ func orderSurvey() {
 }
 
 func awaitSurvey(since time.Time) {
-	for wait := surveyNow(since); wait > 0; wait = surveyNow(since) {
+	for wait := surveyNow(since, 0); wait > 0; wait = surveyNow(since, 0) {
 		time.Sleep(wait)
 	}
 }

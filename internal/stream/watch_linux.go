@@ -94,13 +94,13 @@ func (w *watch) control(anchor socket, op int, events uint32) error {
 }
 
 // programsSets returns the process's epoll sets but for ours and the runtime's, which holds ours.
-func programsSets() (sets []int, err error) {
+func programsSets(limit int) (sets []int, err error) {
 	ours := watchedSet()
 	raw, err := ours.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	if raw.Control(func(fd uintptr) { sets, err = host.EpollSetsWithout(int(fd)) }) != nil || watchedSet() != ours {
+	if raw.Control(func(fd uintptr) { sets, err = host.EpollSetsWithout(int(fd), limit) }) != nil || watchedSet() != ours {
 		return nil, os.ErrClosed
 	}
 	return sets, err

@@ -44,7 +44,7 @@ func (s *Stream) Write(p []byte) (int, error) {
 	s.wmu.Lock()
 	defer s.wmu.Unlock()
 	s.countOneWay(len(p))
-	if n == 0 && len(p) <= anchorStep && (s.linkless.Load() || s.staysOneWay()) {
+	if n == 0 && len(p) <= anchorStep && (s.linkless.Load() || s.staysDown()) {
 		n, err := s.anchor.Write(p)
 		if err = s.gaveToAnchor(n, bare(err)); !errors.Is(err, errAgain) {
 			return n, err
@@ -80,7 +80,7 @@ func (s *Stream) write(bufs [][]byte, n, total int) (int, error) {
 	}
 	left := n > 0
 	for ; ; to.leg = nil {
-		if to.leg == nil && (left || !s.linkless.Load() && !s.staysOneWay()) {
+		if to.leg == nil && (left || !s.linkless.Load() && !s.staysDown()) {
 			var err error
 			if to, err = s.chooseRoute(n > 0 && n == total, left, total == 0); err != nil || to.done {
 				return max(n-to.uncounted, 0), err
@@ -157,7 +157,7 @@ func Consume(bufs *[][]byte, n int) {
 // gaveToAnchor follows a write that ended with err, and returns the stream's error.
 func (s *Stream) gaveToAnchor(n int, err error) error {
 	s.out.written.Add(uint64(n))
-	if err == nil && s.staysOneWay() {
+	if err == nil && s.staysDown() {
 		return nil
 	}
 	if err != nil {

@@ -14,6 +14,7 @@ const (
 
 	// A peer that is going to pair does so within trialTime. Two lone threads find processors
 	// of their own in that time too, but with more connections a raw reader only gets busier.
+	// A link that carries nothing either way gets the shortest trial.
 	trialTime = 500 * time.Millisecond
 	mostHaste = 8
 )
@@ -44,6 +45,8 @@ func (c *conn) givesUp() bool {
 	if lap.InStep {
 		poor = 2*lap.Missed > lap.Served
 		trial /= time.Duration(min(max(adopted.Load(), 1), mostHaste))
+	} else if lap.Paired && lap.Served == 0 {
+		trial /= mostHaste
 	}
 	if c.endLap(poor) < trial || c.stream.Detach() != nil {
 		return false
