@@ -28,24 +28,24 @@ func (k *Leg) Reading() (read uint64, unread bool) {
 	return k.c.count.BytesReceived, k.c.in.unread()
 }
 
-// Taken reports whether a raw reader has claimed all that was written.
-func (k *Leg) Taken() bool {
+// Untaken counts the bytes that were written, and that a raw reader has not claimed.
+func (k *Leg) Untaken() int {
 	k.c.mu.Lock()
 	defer k.c.mu.Unlock()
-	return k.c.taken()
+	return k.c.untaken()
 }
 
-func (c *Conn) taken() bool {
-	tracker, ok := c.link.(link.ReadTracker)
-	if !ok {
-		return false
+func (c *Conn) untaken() int {
+	left := c.count.BytesSent
+	if tracker, ok := c.link.(link.ReadTracker); ok {
+		_, theirs := tracker.Claims()
+		left -= min(theirs.Load()&^revoked, left)
 	}
-	_, theirs := tracker.Claims()
-	return theirs.Load()&^revoked == c.count.BytesSent
+	return int(min(left, maxFetched))
 }
 
-// AwaitTaken follows a Write, and waits until Taken. It gives up within twice StallAfter, or if
-// patient twice that of a remote link.
+// AwaitTaken follows a Write, and reports whether the reader has claimed it all. It gives up
+// within twice StallAfter, or if patient twice that of a remote link.
 func (k *Leg) AwaitTaken(patient bool) bool {
 	c, a := &k.c, &k.a
 	c.mu.Lock()
@@ -56,7 +56,7 @@ func (k *Leg) AwaitTaken(patient bool) bool {
 		if !ok {
 			break
 		}
-		if tracker.SeeReleases(); c.taken() || time.Now().After(end) {
+		if tracker.SeeReleases(); c.untaken() == 0 || time.Now().After(end) {
 			break
 		}
 		c.wait(&c.writer, link.Room, true)
@@ -64,5 +64,5 @@ func (k *Leg) AwaitTaken(patient bool) bool {
 		c.sendDue()
 	}
 	a.wantsRoom, a.wantsTaken, a.patient = false, false, false
-	return c.taken()
+	return c.untaken() == 0
 }

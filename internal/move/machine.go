@@ -79,8 +79,8 @@ func (s *step) sharedEvent(e Event) {
 	case LinkParted:
 		s.linkEnded(Parted)
 	case PeerDiedUnread:
-		// A raw reader's bytes go to the anchor, where it may already have read them.
-		if s.linkEnded(Failed); !s.Out.Raw {
+		// Once a raw reader's bytes have gone back, it may have read them from the anchor.
+		if s.linkEnded(Failed); !s.Out.Raw || s.Out.Phase == OnLink || s.Out.Phase == Stopping {
 			s.breakOff()
 		}
 	case Released:

@@ -189,13 +189,13 @@ func (s *step) bypassed(ordered bool) {
 	switch o.Phase {
 	case OnLink, Stopping, Falling:
 		s.stop()
-		if !ordered {
-			s.breakOff()
-		}
 	case Backing, Repeating:
 		s.breakOff()
 	default:
 		o.Phase = OnAnchor
+	}
+	if !ordered {
+		s.breakOff()
 	}
 }
 

@@ -32,6 +32,7 @@ type exposure struct {
 
 	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
 	doubtedAt              time.Time // no run is invited without a later survey
+	refused                bool      // a Read has been, for a doubt, since the last Control
 	doubts                 int       // see maxDoubts
 	following              bool      // one is to follow a Control
 
@@ -196,35 +197,37 @@ func (s *Stream) checkOffsets() {
 		return
 	}
 	at, err := s.offsets()
-	switch phase := s.machine.Out.Phase; {
+	switch {
 	case err != nil:
 	case at.Ended:
 		if failed, _ := s.socket.trouble(); failed {
 			s.loseAnchor()
 		} else {
-			s.feed(move.Bypassed, 0)
+			s.bypassed(true)
 			s.feed(move.CloseWrite, 0)
 		}
 	case at.Written > s.out.offset():
 		s.out.written.Add(at.Written - s.out.offset())
 		s.history.sending = tcp
 		s.recordPin()
-		if (phase == move.OnLink || phase == move.Stopping) && !s.bypassIsInOrder() {
-			s.hold(errDisordered)
-			s.feed(move.Disordered, 0)
-		} else {
-			s.feed(move.Bypassed, 0)
-		}
+		phase := s.machine.Out.Phase
+		s.bypassed(s.exposure.controls > 0 || s.exposure.raw || phase != move.OnLink && phase != move.Stopping)
 	}
 }
 
-// bypassIsInOrder reports whether the peer will take bytes that were written past our run
-// after all of that run's.
-func (s *Stream) bypassIsInOrder() bool {
-	if s.machine.Out.Raw && !s.leg.Taken() {
-		return false
+// bypassed is told whether what the program has done is known to have followed its Writes.
+// A raw reader would still miss one that is waiting for it.
+func (s *Stream) bypassed(ordered bool) {
+	if o := s.machine.Out; o.Raw && o.Phase != move.OnAnchor && o.Phase != move.Passing {
+		s.out.uncertain = s.leg.Untaken()
+		ordered = ordered && s.out.uncertain == 0
 	}
-	return s.exposure.controls > 0 || s.exposure.raw
+	if ordered {
+		s.feed(move.Bypassed, 0)
+		return
+	}
+	s.hold(errDisordered)
+	s.feed(move.Disordered, 0)
 }
 
 // countForeignReads adds to our offset what the program has read through the descriptor.

@@ -102,8 +102,9 @@ func (s *Stream) carryOut(actions move.Actions) {
 		case move.AddHeader:
 			s.addHeader()
 		case move.DropUnread:
-			s.history.wentBack.Received += uint64(s.leg.Discard(math.MaxInt))
-			s.unread = 0
+			n := s.leg.Discard(math.MaxInt)
+			s.history.wentBack.Received += uint64(n)
+			s.unread, s.in.forgone = 0, n > 0
 		case move.DropOwed:
 			s.out.owed = nil
 		case move.SendYield:

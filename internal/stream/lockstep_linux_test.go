@@ -73,13 +73,30 @@ func TestControlWritesBehindAWriteThatWaits(t *testing.T) {
 	defer reader.mu.Unlock()
 	before := s.Status().Counters.BytesSent
 	together(t, func() error { return send(s, []byte{1}, 0, 1) }, func() error {
-		for s.Status().Counters.BytesSent == before {
+		for s.Status().Counters.BytesSent == before && !host.Readable(reader.socket) {
 			runtime.Gosched()
 		}
 		return s.RawControl(func(fd uintptr) { _, _ = unix.Write(int(fd), []byte{2}) })
 	})
 	require.NoError(t, s.CloseWrite())
 	readsDescriptor(t, reader, []byte{1, 2})
+}
+
+func TestShutdownPastAWriteThatWaitsLosesNothingSilently(t *testing.T) {
+	r := rawRig(t)
+	s, reader := r.ends[0], r.ends[1]
+	s.Expose()
+	reader.mu.Lock()
+	defer reader.mu.Unlock()
+	before, written := s.Status().Counters.BytesSent, make(chan error, 1)
+	go func() { written <- send(s, []byte{1}, 0, 1) }()
+	for s.Status().Counters.BytesSent == before && !host.Readable(reader.socket) {
+		runtime.Gosched()
+	}
+	require.NoError(t, host.Control(s.socket, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) }))
+	if <-written == nil {
+		readsDescriptor(t, reader, []byte{1})
+	}
 }
 
 func TestAWriteThatWaitsInVainSparesOtherStreamsTheirWaits(t *testing.T) {
@@ -89,6 +106,7 @@ func TestAWriteThatWaitsInVainSparesOtherStreamsTheirWaits(t *testing.T) {
 	t.Cleanup(func() { waryUntil.Store(nil) })
 	stalled.until(t, func() bool { return waryUntil.Load() != nil })
 	require.NotNil(t, waryUntil.Swap(new(time.Now().Add(time.Hour))))
+	other.ends[0].policy.lastOnAnchor = time.Now().Add(time.Hour) // so that no gap keeps it down
 	require.NoError(t, send(other.ends[0], noise(1, 10), 1, 1))
 	require.Equal(t, move.Welcome, state(other.ends[0]).Out.Permit, "no run has used the invitation")
 }

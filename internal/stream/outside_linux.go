@@ -30,6 +30,7 @@ type Outside struct {
 	fd int
 
 	served, missed atomic.Int32 // by the link
+	bulk           atomic.Bool
 }
 
 const (
@@ -79,6 +80,7 @@ func (s *Outside) Follow(changed func()) {
 type Lap struct {
 	Paired bool // the two ends have ever been
 	InStep bool // the peer is raw too
+	Bulk   bool // a large call has missed it
 
 	// These count the calls that have moved bytes. Missed is zero if an operator has wanted that.
 	Served, Missed int
@@ -88,7 +90,7 @@ type Lap struct {
 func (s *Outside) EndLap() Lap {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := Lap{Paired: s.history.links > 0, InStep: s.machine.Out.Raw, Served: int(s.served.Swap(0)), Missed: int(s.missed.Swap(0))}
+	l := Lap{Paired: s.history.links > 0, InStep: s.machine.Out.Raw, Bulk: s.bulk.Swap(false), Served: int(s.served.Swap(0)), Missed: int(s.missed.Swap(0))}
 	if s.policy.down || errors.Is(s.history.why, errPeerDown) || s.movesAreForced() {
 		l.Missed = 0
 	}
@@ -101,6 +103,9 @@ func (s *Outside) count(n int, served bool) {
 		s.served.Add(1)
 	} else if n > 0 {
 		s.missed.Add(1)
+	}
+	if n >= beatLen && !served {
+		s.bulk.Store(true)
 	}
 }
 
@@ -180,11 +185,41 @@ func (s *Outside) reported(err error) error {
 	return err
 }
 
+// awaitForgone gives bytes that are changing their path a moment to reach the socket, as the
+// program may count on them. It reports whether there were any. The caller holds mu.
+func (s *Outside) awaitForgone() bool {
+	if !s.in.forgone {
+		return false
+	}
+	for in := &s.machine.In; in.Recall == move.Asked && s.machine.Life == move.Open; s.takeNews() {
+		s.await(time.Time{})
+	}
+	s.in.forgone = false
+	s.socket.ackAtOnce()
+	return true
+}
+
+// Unread is FIONREAD.
+func (s *Outside) Unread() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for {
+		waiting := s.socket.waiting()
+		if s.review(); s.machine.In.Forsaken {
+			return waiting
+		} else if !s.awaitForgone() {
+			return waiting + s.unread
+		}
+	}
+}
+
 func (s *Outside) receive(p []byte, peek bool) (n int, err error) {
 	var from source
 	if !s.linkless.Load() {
 		s.mu.Lock()
-		from, err = s.look()
+		if from, err = s.look(); s.awaitForgone() {
+			from, err = s.look()
+		}
 		s.mu.Unlock()
 	}
 	switch {
@@ -314,7 +349,7 @@ func (s *Outside) sendInStep(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 	s.leave()
 	s.review()
 	s.feed(move.Abandoned, 0)
-	return n
+	return max(n-s.out.uncertain, 0)
 }
 
 func (s *Outside) spinUntilTaken(leg *sdp.Leg, since time.Time) bool {
@@ -324,7 +359,7 @@ func (s *Outside) spinUntilTaken(leg *sdp.Leg, since time.Time) bool {
 	}
 	for ; time.Since(since) < limit; yieldCore() {
 		for range 16 {
-			if leg.Taken() {
+			if leg.Untaken() == 0 {
 				return true
 			}
 			cpu.Pause()

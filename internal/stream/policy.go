@@ -128,7 +128,10 @@ func (s *Stream) wantsRun() bool {
 // invite lets the peer begin a run, if that is due. Only a Read does so, since a program
 // that reads its descriptor instead must find everything there. The caller holds rmu too.
 func (s *Stream) invite() bool {
-	if s.keepsToAnchor() || !s.wantsRun() || s.mayBePolled() {
+	if s.keepsToAnchor() || !s.wantsRun() {
+		return false
+	}
+	if s.exposure.refused = s.mayBePolled(); s.exposure.refused {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}

@@ -34,7 +34,7 @@ func (s *Stream) mayBePolled() bool {
 
 // After maxDoubts Controls in a row that have kept one direction off the link, the other leaves
 // too. Each Control costs more than that one gains.
-const maxDoubts = 100
+const maxDoubts = 1000
 
 // doubt follows a Control. In a program that has had no sets, runs go on until a survey finds one.
 func (s *Stream) doubt(controlEnded time.Time) {
@@ -46,12 +46,12 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().sets) > 0 {
 		e.doubtedAt = controlEnded
 	}
-	if delay == followAfter || s.leg == nil || !s.machine.In.Plain() || !e.doubtedAt.Equal(controlEnded) {
+	if delay == followAfter || !e.refused {
 		e.doubts = 0
 	} else if e.doubts++; e.doubts == maxDoubts && !e.pinned {
 		s.pin()
 	}
-	if s.leg != nil && !e.pinned && !e.polled && !e.following {
+	if e.refused = false; s.leg != nil && !e.pinned && !e.polled && !e.following {
 		e.following = true
 		time.AfterFunc(delay, s.followControl)
 	}
@@ -61,8 +61,12 @@ func (s *Stream) doubt(controlEnded time.Time) {
 func (s *Stream) followControl() {
 	s.mu.Lock()
 	s.exposure.following = false
+	since := time.Now().Add(-followAfter / 2)
+	if s.exposure.controlledAt.After(since) {
+		since = s.exposure.controlledAt
+	}
 	s.mu.Unlock()
-	awaitSurvey(time.Now().Add(-followAfter / 2))
+	awaitSurvey(since)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.machine.Life == move.Open {

@@ -33,6 +33,7 @@ type inbound struct {
 
 	partialSince time.Time // the anchor has had what may be the start of a header
 	blocked      bool      // a Read waits on the anchor, for more than its bytes
+	forgone      bool      // a raw reader has dropped bytes that its program may have been shown
 	shut         bool      // by CloseRead
 	peerShut     bool      // the peer's FIN is known to be no sign of its death
 }

@@ -107,9 +107,6 @@ func (s *Stream) Unread() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.review()
-	if s.machine.In.Forsaken {
-		return s.socket.waiting()
-	}
 	return max(s.socket.waiting()-s.machine.In.Repeats, 0) + s.unread
 }
 

@@ -107,6 +107,7 @@ func TestNginx(t *testing.T) {
 		require.NotZero(t, moved)
 		t.Logf("%d%% of the file took the link", 100*moved/uint64(len(large)))
 
+		c = dial(t, port)
 		c.moveUp(t, func() { get(t, c, "/pid") })
 		worker, err := strconv.Atoi(string(get(t, c, "/pid")))
 		require.NoError(t, err)

@@ -2,7 +2,11 @@
 
 package main
 
-import "time"
+import (
+	"time"
+
+	"github.com/sdpnet/sdpnet/internal/stream"
+)
 
 // A call on the anchor costs more here than in the kernel alone. So a busy connection whose
 // link is missing or of little use is given back.
@@ -17,7 +21,29 @@ const (
 	// A link that carries nothing either way gets the shortest trial.
 	trialTime = 500 * time.Millisecond
 	mostHaste = 8
+
+	// A large transfer loses little, and small messages are likely to follow it.
+	bulkTrial = 5 * time.Second
 )
+
+// A link that carries one direction about pays for the other, unless its writes must wait.
+func isPoor(lap stream.Lap) bool {
+	return !lap.Paired || lap.Missed > 2*lap.Served || lap.InStep && 2*lap.Missed > lap.Served
+}
+
+func trialOf(lap stream.Lap) time.Duration {
+	switch {
+	case !lap.Paired:
+		return trialTime
+	case lap.Bulk:
+		return bulkTrial
+	case lap.InStep:
+		return trialTime / time.Duration(min(max(adopted.Load(), 1), mostHaste))
+	case lap.Served == 0:
+		return trialTime / mostHaste
+	}
+	return trialTime
+}
 
 // endLap returns for how long all laps have been both busy and poor.
 func (c *conn) endLap(poor bool) time.Duration {
@@ -36,20 +62,13 @@ func (c *conn) givesUp() bool {
 	if c.calls.Add(1)%lapCalls != 0 {
 		return false
 	}
-	lap, trial, reason := c.stream.EndLap(), trialTime, "the peer has not paired"
-	if lap.Paired {
-		reason = "the link has been of little use"
-	}
-	// A link that carries one direction about pays for the other, unless its writes must wait.
-	poor := !lap.Paired || lap.Missed > 2*lap.Served
-	if lap.InStep {
-		poor = 2*lap.Missed > lap.Served
-		trial /= time.Duration(min(max(adopted.Load(), 1), mostHaste))
-	} else if lap.Paired && lap.Served == 0 {
-		trial /= mostHaste
-	}
-	if c.endLap(poor) < trial || c.stream.Detach() != nil {
+	lap := c.stream.EndLap()
+	if c.endLap(isPoor(lap)) < trialOf(lap) || c.stream.Detach() != nil {
 		return false
+	}
+	reason := "the link has been of little use"
+	if !lap.Paired {
+		reason = "the peer has not paired"
 	}
 	settings.Log.Debug("sdpnet: giving a connection back to TCP", "remote", c.socket.remote, "reason", reason)
 	c.end(release)

@@ -56,7 +56,7 @@ static bool ends_buffer(const struct call *c, size_t done) {
 	return end == done;
 }
 
-// Moves the bytes, and waits where the kernel would. If the engine lets go midway, a short count says so.
+// Moves the bytes, and waits where the kernel would.
 static long transfer(const struct call *c, size_t total, size_t *done) {
 	bool wants_all = c->direction == OUT || (c->flags & MSG_WAITALL);
 	for (int64_t deadline = 0; *done < total;) {
@@ -81,11 +81,12 @@ static bool is_understood(const struct call *c) {
 
 // Has the kernel finish a call whose connection was released under it.
 static size_t finish_on_tcp(const struct call *c, size_t done) {
+	int read_flags = c->flags & MSG_WAITALL ? c->flags : c->flags | MSG_DONTWAIT;
 	for (size_t i = 0, start = 0; i < c->count; start += c->vector[i++].iov_len) {
 		size_t end = start + c->vector[i].iov_len;
 		if (done >= end) continue;
 		char *p = (char *)c->vector[i].iov_base + (done - start);
-		ssize_t n = c->direction == IN ? REAL(recvfrom)(c->fd, p, end - done, c->flags, NULL, NULL) : REAL(sendto)(c->fd, p, end - done, c->flags | MSG_NOSIGNAL, NULL, 0);
+		ssize_t n = c->direction == IN ? REAL(recvfrom)(c->fd, p, end - done, read_flags, NULL, NULL) : REAL(sendto)(c->fd, p, end - done, c->flags | MSG_NOSIGNAL, NULL, 0);
 		if (n > 0) done += (size_t)n;
 		if (done < end) break;
 	}
@@ -110,7 +111,7 @@ static ssize_t through_engine(const struct call *c) {
 	ssize_t result = leave(&v, done > 0 ? (long)done : stop);
 	bool given_up = result == SDPRUN_NOT_OURS && state_of(c->fd) == ADOPTED && cookie_of(c->fd) == descriptors[c->fd].cookie;
 	if (given_up) release(c->fd);
-	if (done > 0 && stop == SDPRUN_NOT_OURS && (c->direction == OUT || (c->flags & MSG_WAITALL))) return (ssize_t)finish_on_tcp(c, done);
+	if (done > 0 && stop == SDPRUN_NOT_OURS) return (ssize_t)finish_on_tcp(c, done);
 	return result;
 }
 
