@@ -218,7 +218,7 @@ func (s *Stream) checkOffsets() {
 // bypassed is told whether what the program has done is known to have followed its Writes.
 // A raw reader would still miss one that is waiting for it.
 func (s *Stream) bypassed(ordered bool) {
-	if o := s.machine.Out; o.Raw && o.Phase != move.OnAnchor && o.Phase != move.Passing {
+	if o := s.machine.Out; o.Raw && s.leg != nil && o.Phase != move.OnAnchor && o.Phase != move.Passing {
 		s.out.uncertain = s.leg.Untaken()
 		ordered = ordered && s.out.uncertain == 0
 	}
