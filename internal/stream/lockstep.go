@@ -13,9 +13,11 @@ import (
 
 const (
 	// A Write on the link is worth some waiting, and a nanosecond more for every few bytes. One
-	// that follows an answer is worth more, as TCP would then have to wake the reader.
+	// that follows an answer is worth more, as TCP would then have to wake the reader, and
+	// most if the process has written to no other such stream since.
 	worthOfWrite       = time.Microsecond
 	worthOfAnswer      = 3 * time.Microsecond
+	worthOfLoneAnswer  = 15 * time.Microsecond
 	bytesPerNanosecond = 4
 
 	// Runs may lose the stake at first, and can save up to maxGain. Once they have lost that, the
@@ -34,8 +36,8 @@ const (
 	crowd = 3
 )
 
-// awaiting counts the process's Writes that are parked for raw readers.
-var awaiting atomic.Int32
+// These count the process's Writes to raw readers' links: all, and those that are parked now.
+var steps, awaiting atomic.Int32
 
 // waryUntil follows a Write that has waited in vain. Its goroutine may be about to write to many
 // more streams of the same reader, and must not wait on each.
@@ -57,22 +59,27 @@ type lockstep struct {
 	began                  time.Time
 	waited                 time.Duration // and has yet to be charged for it
 	company                int32         // the Writes that were parked, with itself
-	free                   bool          // its predecessor's wait was
-	readAtStart, readAtEnd uint64        // by the program
+	step                   int32
+	alone                  bool   // no other stream has had one since its predecessor
+	free                   bool   // its predecessor's wait was
+	readAtStart, readAtEnd uint64 // by the program
 }
 
 func (l *lockstep) pauses() bool { return !l.riseAt.IsZero() && time.Until(l.riseAt) > 0 }
 
-// beginStep comes before a Write to a raw reader's link. worth is what it gains by
-// following an answer. It reports whether the last Write's wait was free. That is so if it
-// parked only a goroutine that needed the answer anyway, and had no other streams to write to.
-func (s *Stream) beginStep(leg *sdp.Leg, worth time.Duration) (free bool) {
+// beginStep comes before a Write to a raw reader's link. It reports whether the last one's wait
+// was free: it held up only a caller that needed the answer anyway, and had no other streams.
+func (s *Stream) beginStep(leg *sdp.Leg) (free bool) {
 	l, now := &s.lockstep, time.Now()
 	read, unread := leg.Reading()
 	read += s.in.read.Load()
 	answered := !unread && (read != l.readAtEnd || l.company >= crowd && read != l.readAtStart)
-	if answered {
-		l.gain += worth
+	step := steps.Add(1)
+	l.alone, l.step = step == l.step+1, step
+	if answered && l.alone {
+		l.gain += worthOfLoneAnswer
+	} else if answered && l.company > 0 {
+		l.gain += worthOfAnswer
 	}
 	if free = answered && 4*time.Duration(l.company)*l.waited >= now.Sub(l.began); free {
 		l.gain += l.waited / 4
@@ -121,7 +128,7 @@ func (s *Stream) writeInStep(to route, bufs [][]byte, skip int) (int, error) {
 	if s.isWary() {
 		return 0, sdp.ErrLeft
 	}
-	l, free := &s.lockstep, s.beginStep(to.leg, worthOfAnswer)
+	l, free := &s.lockstep, s.beginStep(to.leg)
 	n, err := s.writeSome(to, firstPiece(bufs, skip), 0)
 	since := time.Now()
 	l.company = awaiting.Add(1)

@@ -40,11 +40,8 @@ const (
 	fullPause = 20 * time.Millisecond
 
 	// It waits takeWait for a raw reader to take each piece.
-	takeWait       = 100 * time.Microsecond
+	takeWait       = 300 * time.Microsecond
 	forcedTakeWait = 5 * time.Millisecond
-
-	// A thread that has one conversation loses little by waiting.
-	worthOfLoneAnswer = 10 * time.Microsecond
 )
 
 // NewOutside takes a new stream whose program has read and written so many bytes on fd.
@@ -324,20 +321,16 @@ func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 // yieldCore is for a reader that needs it.
 func yieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-// lastInStep is the descriptor on which the process has last waited for a raw reader.
-var lastInStep atomic.Int32
-
 // sendInStep returns once the reader has taken the bytes that it counts, or the run is over.
 func (s *Outside) sendInStep(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 	for goesOn := true; goesOn; {
 		piece := min(total-n, pieceLen)
-		var worth time.Duration // none if the wait holds other streams up
-		if lastInStep.Swap(int32(s.fd)) == int32(s.fd) {
-			worth = worthOfLoneAnswer
+		s.beginStep(leg)
+		if s.lockstep.company = 0; s.lockstep.alone {
+			s.lockstep.company = 1 // a thread that has other streams never waits for free
 		}
-		s.beginStep(leg, worth)
 		sent := s.sendOnLink(leg, bufs, piece)
-		s.count(sent, worth > 0)
+		s.count(sent, s.lockstep.alone)
 		since := time.Now()
 		goesOn = s.endStep(leg, sent, since, sent == piece && s.spinUntilTaken(leg, since))
 		if n += sent; goesOn && n == total {
