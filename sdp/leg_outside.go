@@ -46,17 +46,14 @@ func (k *Leg) ReadSome(p []byte, peek bool) (n int, open bool) {
 	}
 	c.receiveAll()
 	n = c.copyUnread(p)
-	wanted := n
+	taken := n
 	if peek {
-		wanted = 0
+		taken = 0
 	}
-	if n > 0 && !c.claimBytes(wanted) {
-		n, wanted = 0, 0
-	}
-	for wanted > 0 {
-		part := min(wanted, len(c.peek()))
-		c.consume(part)
-		wanted -= part
+	if n > 0 && !c.claimBytes(taken) {
+		n = 0
+	} else {
+		c.dropUnread(taken)
 	}
 	c.sendDue()
 	c.watchUnread()

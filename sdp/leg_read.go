@@ -113,12 +113,17 @@ func (k *Leg) Discard(limit int) (n int) {
 	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	n = c.dropUnread(limit)
+	c.watchUnread()
+	return n
+}
+
+func (c *Conn) dropUnread(limit int) (n int) {
 	for n < limit && c.in.unread() {
 		k := min(limit-n, len(c.peek()))
 		c.consume(k)
 		n += k
 	}
-	c.watchUnread()
 	return n
 }
 

@@ -67,9 +67,9 @@ type lockstep struct {
 
 func (l *lockstep) pauses() bool { return !l.riseAt.IsZero() && time.Until(l.riseAt) > 0 }
 
-// beginStep comes before a Write to a raw reader's link. It reports whether the last one's wait
+// beginStep comes before a Write to a raw reader's link. It finds out whether the last one's wait
 // was free: it held up only a caller that needed the answer anyway, and had no other streams.
-func (s *Stream) beginStep(leg *sdp.Leg) (free bool) {
+func (s *Stream) beginStep(leg *sdp.Leg) {
 	l, now := &s.lockstep, time.Now()
 	read, unread := leg.Reading()
 	read += s.in.read.Load()
@@ -81,13 +81,12 @@ func (s *Stream) beginStep(leg *sdp.Leg) (free bool) {
 	} else if answered && l.company > 0 {
 		l.gain += worthOfAnswer
 	}
-	if free = answered && 4*time.Duration(l.company)*l.waited >= now.Sub(l.began); free {
+	if l.free = answered && 4*time.Duration(l.company)*l.waited >= now.Sub(l.began); l.free {
 		l.gain += l.waited / 4
 	} else {
 		l.gain -= l.waited
 	}
-	l.began, l.waited, l.readAtStart, l.free = now, 0, read, free
-	return free
+	l.began, l.waited, l.readAtStart = now, 0, read
 }
 
 // endStep follows the wait for n bytes, and reports whether the run may go on.
@@ -128,11 +127,12 @@ func (s *Stream) writeInStep(to route, bufs [][]byte, skip int) (int, error) {
 	if s.isWary() {
 		return 0, sdp.ErrLeft
 	}
-	l, free := &s.lockstep, s.beginStep(to.leg)
+	l := &s.lockstep
+	s.beginStep(to.leg)
 	n, err := s.writeSome(to, firstPiece(bufs, skip), 0)
 	since := time.Now()
 	l.company = awaiting.Add(1)
-	patient := free || l.company >= crowd || s.movesAreForced()
+	patient := l.free || l.company >= crowd || s.movesAreForced()
 	taken := err == nil && to.leg.AwaitTaken(patient)
 	if !taken && err == nil {
 		waryUntil.Store(new(time.Now().Add(warinessAfterStall)))

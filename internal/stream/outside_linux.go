@@ -131,7 +131,7 @@ func (s *Outside) Look(arm func(*sdp.Leg, link.Link)) Outlook {
 		return lookAt(s.leg, arm)
 	}
 	// The program may have used up the kernel's edge while the anchor's turn had not come.
-	return Outlook{Ready: host.Poll(s.socket, unix.POLLIN)&unix.POLLIN != 0}
+	return Outlook{Ready: host.Readable(s.socket)}
 }
 
 func lookAt(leg *sdp.Leg, arm func(*sdp.Leg, link.Link)) (o Outlook) {
