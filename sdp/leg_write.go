@@ -205,19 +205,32 @@ func (k *Leg) Stopped() (uncertain []byte, stopped bool) {
 }
 
 // Progress changes whenever the peer's program is seen to read, on either path.
-// caughtUp says that it is known to have read all that the link has carried.
-func (k *Leg) Progress() (progress uint64, caughtUp bool) {
+func (k *Leg) Progress() uint64 {
 	k.c.mu.Lock()
 	defer k.c.mu.Unlock()
 	return k.c.progress()
 }
 
-func (c *Conn) progress() (_ uint64, caughtUp bool) {
+func (c *Conn) progress() uint64 {
 	if w, ok := c.link.(link.ReadTracker); ok {
 		mark, _ := w.PeerMark()
-		return mark.Read + mark.Elsewhere + c.count.BytesSent, mark.Read == c.count.BytesSent
+		return mark.Read + mark.Elsewhere + c.count.BytesSent
 	}
-	return uint64(c.win.limit) + c.count.BytesSent, false
+	return uint64(c.win.limit) + c.count.BytesSent
+}
+
+// Backlog is the most that the peer's program may not have read of the link's bytes. Only on
+// shared memory, and between Writes, is that less than any link holds.
+func (k *Leg) Backlog() int {
+	c := &k.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	w, ok := c.link.(link.ReadTracker)
+	if !ok || k.a.writing {
+		return maxFetched
+	}
+	mark, _ := w.PeerMark()
+	return int(min(c.count.BytesSent-mark.Read, maxFetched))
 }
 
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.
@@ -250,8 +263,7 @@ func (c *Conn) stallProgress() uint64 {
 	if c.anchored.wantsTaken {
 		return c.count.BytesSent
 	}
-	progress, _ := c.progress()
-	return progress
+	return c.progress()
 }
 
 func (c *Conn) onStallTimer() {

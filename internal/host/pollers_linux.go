@@ -7,6 +7,9 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,9 +23,11 @@ const (
 // maxSelected bounds a count that select accepts, however large it is.
 const maxSelected = 1 << 20
 
-// PolledForInput returns the descriptors whose input this process's threads are waiting for
-// in poll or select. One whose call is just ending may give wrong ones.
-func PolledForInput() (fds []int, err error) {
+// A Poller is a thread of this process that waits in poll or select for a descriptor's input.
+type Poller struct{ Thread, FD int }
+
+// Pollers returns those of sockets, by inode. One whose call is just ending may be wrong.
+func Pollers() (map[uint64][]Poller, error) {
 	memory, err := os.Open("/proc/self/mem")
 	if err != nil {
 		return nil, err
@@ -30,7 +35,14 @@ func PolledForInput() (fds []int, err error) {
 	defer memory.Close()
 	threads, err := filepath.Glob("/proc/self/task/*/syscall")
 	old := runtime.GOARCH == "amd64"
+	found := map[uint64][]Poller{}
 	for _, thread := range threads {
+		id, _ := strconv.Atoi(filepath.Base(filepath.Dir(thread)))
+		add := func(fd int) {
+			if inode := SocketInode(fd); inode != 0 {
+				found[inode] = append(found[inode], Poller{id, fd})
+			}
+		}
 		var call int
 		var first, second uint64
 		text, _ := os.ReadFile(thread) // the thread may have ended
@@ -43,7 +55,7 @@ func PolledForInput() (fds []int, err error) {
 			_ = binary.Read(io.NewSectionReader(memory, int64(first), int64(binary.Size(list))), binary.NativeEndian, list) // or it stays empty
 			for _, p := range list {
 				if p.Events&unix.POLLIN != 0 {
-					fds = append(fds, int(p.Fd))
+					add(int(p.Fd))
 				}
 			}
 		case call == unix.SYS_PSELECT6, old && call == oldSelect:
@@ -51,10 +63,43 @@ func PolledForInput() (fds []int, err error) {
 			_, _ = memory.ReadAt(set, int64(second)) // a null set stays empty
 			for fd := range 8 * len(set) {
 				if set[fd/8]>>(fd%8)&1 != 0 {
-					fds = append(fds, fd)
+					add(fd)
 				}
 			}
 		}
 	}
-	return fds, err
+	return found, err
+}
+
+// feignFor is how long a poller has to see a stand-in.
+const feignFor = 5 * time.Millisecond
+
+// FeignInput ends the calls of the pollers that wait on fd as if it had input. The kernel looks
+// a number up again whenever such a call is woken. So for feignFor the number stands for a directory,
+// which always polls as ready and on which nothing can be read or written. The caller must keep fd open.
+func FeignInput(fd int) error {
+	all, err := Pollers()
+	pollers := slices.DeleteFunc(all[SocketInode(fd)], func(p Poller) bool { return p.FD != fd })
+	if len(pollers) == 0 {
+		return err
+	}
+	standIn, err := unix.Open("/proc/self", unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(standIn)
+	kept, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(kept)
+	flags, _ := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0) // it is open
+	if err := unix.Dup3(standIn, fd, unix.O_CLOEXEC); err != nil {
+		return err
+	}
+	for _, p := range pollers {
+		_ = unix.Tgkill(os.Getpid(), p.Thread, unix.SIGURG) // the runtime's own signal, which any thread may get
+	}
+	time.Sleep(feignFor)
+	return unix.Dup3(kept, fd, flags&unix.FD_CLOEXEC*unix.O_CLOEXEC)
 }

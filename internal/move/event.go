@@ -13,6 +13,7 @@ type Kind uint8
 const (
 	Rose       Kind = iota // a Write has sent Up, as MayRise allowed
 	Leave                  // the anchor is the better path for now
+	Retract                // likewise, on one host, and the run's unread bytes are to go there first
 	Stopped                // no Write uses the link, and its last N bytes may be lost; they are owed
 	Confirmed              // the peer's end of the link has every note that was sent
 	Fetched                // the run's last N bytes, which were unread, are here again; they are owed
@@ -48,8 +49,8 @@ const (
 	Skipped     // see Skip
 	AnchorEnded // it gives no more bytes
 	GotUp       // N bytes of the anchor come first
-	GotDown
-	GotBack // the link's last N bytes come again on the anchor
+	GotDown     // N is zero unless it counts as a recall
+	GotBack     // the link's last N bytes come again on the anchor
 	GotYield
 
 	firstShared
@@ -77,7 +78,7 @@ type Actions uint16
 // The actions. Where an event is named, it must follow.
 const (
 	StopWrites Actions = 1 << iota // Stopped
-	SendDown                       // Confirmed, unless the link ends
+	SendDown                       // which says whether the sender TakesBack; Confirmed, unless the link ends
 	Fetch                          // Fetched, unless the link ends
 	SendBack                       // for the bytes that are owed; Confirmed, unless the link ends
 	AddHeader                      // in front of the bytes that are owed

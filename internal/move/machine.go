@@ -84,7 +84,7 @@ func (s *step) sharedEvent(e Event) {
 			s.breakOff()
 		}
 	case Released:
-		s.Link, s.Out.Permit, s.In.Inherited = NoLink, Uninvited, s.In.Unsure
+		s.Link, s.Out.Permit, s.Out.TakesBack, s.In.Inherited = NoLink, Uninvited, false, s.In.Unsure
 		s.change(Passing, OnAnchor)
 	case Breached:
 		s.breach()

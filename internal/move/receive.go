@@ -187,8 +187,11 @@ func (s *step) takeNote(e Event) {
 	case e.Kind == GotDown && r.Phase == InRun:
 		// All of the run's bytes were confirmed, so only those that go back can come again.
 		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()
+		if r.Raw || e.N != 0 && !s.Remote {
+			r.Recall = max(r.Recall, Asked)
+		}
 		if r.Raw {
-			r.Phase, r.Recall = NoRun, max(r.Recall, Asked)
+			r.Phase = NoRun
 			s.do(DropUnread)
 		}
 	case e.Kind == GotBack && r.Raw && r.Recalling() && r.Phase == NoRun:

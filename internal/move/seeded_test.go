@@ -67,6 +67,14 @@ func TestSeededFaultsAreFound(t *testing.T) {
 			func(s *scenario) { s.inStep = false }},
 		"a raw reader claims nothing": {"local, a raw reader", "a byte comes twice or out of order",
 			func(s *scenario) { s.claims = false }},
+		"a Down that takes bytes back does not say so": {local, "an honest peer is blamed", func(s *scenario) {
+			s.step = func(m Machine, e Event) (Machine, Actions) {
+				if e.Kind == GotDown {
+					e.N = 0
+				}
+				return m.Step(e)
+			}
+		}},
 		"no run ends":               {local, "an honest peer is blamed", forgetting(SendDown)},
 		"unread bytes stay":         {local, "the program's own epoll never wakes", forgetting(SendRecall)},
 		"the anchor is not watched": {remote, "Read is stuck", ignoring(Stirred)},

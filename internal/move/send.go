@@ -12,6 +12,9 @@ type Sender struct {
 
 	// Raw is the reader's, as its last Ready has said.
 	Raw bool
+
+	// TakesBack says that the Down of this run, or of the last, counts as a recall.
+	TakesBack bool
 }
 
 // SendPhase is where the direction is. The package's comment draws the phases.
@@ -85,6 +88,9 @@ func (s *step) sendingEvent(e Event) {
 		o.Phase, o.Permit = OnLink, Uninvited
 	case Leave:
 		s.stop()
+	case Retract:
+		o.TakesBack = o.TakesBack || o.Phase == OnLink && !s.Remote
+		s.stop()
 	case Stopped:
 		s.stopped(e.N)
 	case Confirmed:
@@ -119,9 +125,10 @@ func (s *step) sendingEvent(e Event) {
 			s.breach()
 		}
 		o.Permit, o.Raw = Welcome, e.N != 0 && !s.Remote
+		o.TakesBack = o.Raw
 	case GotRecall:
-		// One that has crossed a raw run's Down is answered by the Yield that follows that.
-		if !o.Raw || o.Permit == Welcome || o.Phase == OnLink || o.Phase == Stopping {
+		// One that has crossed such a Down is answered by the Yield that follows that.
+		if !o.TakesBack || o.Permit == Welcome || o.Phase == OnLink || o.Phase == Stopping {
 			o.Permit = Recalled
 		}
 	}
@@ -146,7 +153,7 @@ func (s *step) stopped(uncertain int) {
 	case uncertain == 0:
 		o.Phase = Falling
 		s.tell(SendDown)
-		if o.Raw {
+		if o.TakesBack {
 			o.Permit = Recalled
 		}
 	case o.Bypassed:

@@ -32,6 +32,7 @@ var optional = []transition{
 	{"a raw read", open(side.readRaw)},
 	{"Read invites", open(side.invite)},
 	{"the writer leaves", open(func(x side) bool { return x.m.Out.Phase == OnLink && x.fed(Leave) })},
+	{"a Write retracts", open(side.retract)},
 	{"Control recalls", open(func(x side) bool { return !x.m.In.Plain() && spend(&x.whims) && x.fed(Recall) })},
 	{"Control writes", open(side.writeInControl)},
 	{"CloseWrite", open(func(x side) bool { return x.s.bytes[x.index()] > 0 && x.m.MayWrite() && x.fed(CloseWrite) })},
@@ -253,6 +254,10 @@ func (x side) rise() bool {
 	x.send(token{noteUp, x.anchorSent})
 	x.gateOpen = true
 	return x.fed(Rose)
+}
+
+func (x side) retract() bool {
+	return !x.s.remote && x.m.Out.Phase == OnLink && x.call == idle && x.left() > 0 && x.fed(Retract)
 }
 
 func (x side) continueWrite() bool {

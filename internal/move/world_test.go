@@ -163,7 +163,7 @@ func (x side) carryOut(a Actions) {
 		x.gateOpen = false
 	}
 	if a&SendDown != 0 {
-		x.send(token{noteDown, 0})
+		x.send(token{noteDown, map[bool]int8{true: 1}[x.m.Out.TakesBack]})
 	}
 	if a&DropUnread != 0 {
 		x.dropped, x.unread = int8(x.unread.len), queue{}

@@ -28,7 +28,10 @@ type exposure struct {
 	handled bool // we have given it, so there may be a copy
 	lent    bool // for a call that may have read from it, since we last counted
 	pinned  bool // the stream stays on the anchor for good
-	polled  bool // so does its receiving direction, as an epoll set of the program's has had the socket
+	polled  bool // so does its receiving direction, as the program has waited for the socket itself
+
+	// Until a survey has followed the last Control, each Write first looks for bytes that came through a copy.
+	mayBeCopied bool
 
 	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
 	doubtedAt              time.Time // no run is invited without a later survey
@@ -43,6 +46,9 @@ type exposure struct {
 	// A raw program may read or write its descriptor at any time, as under sdprun.
 	raw bool
 }
+
+// checksWrites reports whether bytes that the program writes past us are found before its next Write.
+func (e *exposure) checksWrites() bool { return e.controls > 0 || e.mayBeCopied }
 
 // Expose says that the program may have the descriptor, though it has not asked us for it.
 func (s *Stream) Expose() {
@@ -85,7 +91,7 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 		s.prepareControl()
 	}
 	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
-	surveys := (inRun || s.wantsRun()) && time.Since(s.exposure.controlledAt) >= rareControl
+	surveys := (inRun || s.wantsRun() || s.machine.Out.Phase == move.OnLink) && time.Since(s.exposure.controlledAt) >= rareControl
 	endAhead, read := inRun && !s.socket.endTaken(), s.in.read.Load()
 	s.mu.Unlock()
 	defer func() {
@@ -103,7 +109,11 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 func (s *Stream) onLongControl() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.exposure.controls > 0 && !s.machine.In.Recalling() {
+	if s.exposure.controls == 0 {
+		return
+	}
+	s.checkPollers()
+	if s.lookAtOnce(); !s.machine.In.Recalling() {
 		s.feed(move.Recall, 0)
 	}
 }
@@ -211,7 +221,7 @@ func (s *Stream) checkOffsets() {
 		s.history.sending = tcp
 		s.recordPin()
 		phase := s.machine.Out.Phase
-		s.bypassed(s.exposure.controls > 0 || s.exposure.raw || phase != move.OnLink && phase != move.Stopping)
+		s.bypassed(s.exposure.checksWrites() || s.exposure.raw || phase != move.OnLink && phase != move.Stopping)
 	}
 }
 
@@ -356,8 +366,7 @@ func (s *Stream) awaitPeersRecall() {
 		if o.Phase != move.Left {
 			return o.Phase == move.OnAnchor || o.Phase == move.Passing
 		}
-		_, caughtUp := s.leg.Progress()
-		return caughtUp || !s.exposure.peerWatches
+		return s.leg.Backlog() == 0 || !s.exposure.peerWatches
 	})
 	s.feed(move.Impatient, 0)
 }

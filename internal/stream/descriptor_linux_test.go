@@ -140,6 +140,29 @@ func TestFileThatFailsLeavesTheStreamWhole(t *testing.T) {
 	}, "local", "remote")
 }
 
+func TestLaterBytesTakeUnreadOnesAlongToTheAnchor(t *testing.T) {
+	for name, c := range map[string]struct {
+		size int
+		end  func(*Stream)
+	}{
+		"the link is full":      {500_000, func(*Stream) {}},
+		"the anchor was silent": {2000, (*Stream).onSilence},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, b := newRig(t, "local", nil), noise(1, c.size)
+			putOnLink(t, r, b[:1000])
+			s := r.ends[1]
+			require.NoError(t, expect(s, b[:10]))
+			c.end(r.ends[0])
+			together(t, func() error { return send(r.ends[0], b[1000:], 1, 1000) })
+			require.NotZero(t, r.ends[0].Status().Paths[config.TCP].Sent)
+			require.NoError(t, s.Detach())
+			require.NoError(t, s.anchor.SetReadDeadline(time.Time{}))
+			together(t, func() error { return expect(s.anchor, b[10:]) })
+		})
+	}
+}
+
 func TestPeekSeesAcrossRuns(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind string) {
 		r, b := newRig(t, kind, nil), noise(1, 100_000)

@@ -79,7 +79,7 @@ func (s *Stream) publishSending() {
 	m := s.machine
 	s.toAnchor.Store(m.Link == move.Live && m.Out.Phase == move.OnAnchor && m.MayWrite())
 	var to, toRaw *sdp.Leg
-	if settled := m.Out.Phase == move.OnLink && s.exposure.controls == 0; settled && m.Out.Raw {
+	if settled := m.Out.Phase == move.OnLink && !s.exposure.checksWrites(); settled && m.Out.Raw {
 		toRaw = s.leg
 	} else if settled {
 		to = s.leg
@@ -94,7 +94,11 @@ func (s *Stream) carryOut(actions move.Actions) {
 		case move.StopWrites:
 			s.leg.StopWrites()
 		case move.SendDown:
-			s.leg.PostNote(link.Note{Kind: link.NoteDown, Offset: uint64(s.downReason())})
+			down := link.Note{Kind: link.NoteDown, Offset: uint64(s.downReason())}
+			if s.machine.Out.TakesBack {
+				down.Data[0] = 1
+			}
+			s.leg.PostNote(down)
 		case move.Fetch:
 			s.leg.Fetch(s.machine.Out.Raw)
 		case move.SendBack:
@@ -231,7 +235,7 @@ func (s *Stream) takeNote(n link.Note) {
 		s.feed(move.GotUp, countOf(n.Offset-s.in.offset()))
 	case link.NoteDown:
 		s.recordDown(reason(n.Offset))
-		s.feed(move.GotDown, 0)
+		s.feed(move.GotDown, int(n.Data[0]))
 	case link.NoteBack:
 		s.feed(move.GotBack, countOf(n.Offset))
 	case link.NoteYield:

@@ -369,8 +369,8 @@ func (s *Outside) route(left bool) (route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.review()
-	if s.checkBypass(); left && s.machine.Out.Phase == move.OnLink {
-		s.leave()
+	if s.checkBypass(); left {
+		s.giveWay()
 	}
 	for ; ; s.review() {
 		switch m := s.machine; {

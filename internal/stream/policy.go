@@ -169,6 +169,7 @@ func (s *Stream) onBytesLying() {
 		}
 		p.pause = min(max(4*p.pause, firstPause), lastPause)
 		p.inviteAt = time.Now().Add(p.pause)
+		s.checkPollers()
 		s.recordOwnRecall()
 		s.exposure.doubtedAt = time.Now() // the program may have used a descriptor that it kept
 	}
@@ -232,11 +233,34 @@ func (s *Stream) rise() bool {
 func (s *Stream) onSilence() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.machine.Out.Phase == move.OnLink {
-		s.policy.beating = true
+	if s.machine.Out.Phase != move.OnLink {
+		return
+	}
+	s.policy.beating = true
+	// If bytes are unread, the next Write ends the run, so that it can take them along.
+	if s.leg.StopWrites(); s.remote || s.machine.Out.Raw || s.leg.Backlog() == 0 {
 		s.feed(move.Leave, 0)
 		s.review()
 	}
+}
+
+// giveWay ends our run for a Write that the link has refused, and that has more bytes. Those
+// would keep the run's unread ones from ever going back, so these go first if the kernel has
+// plenty of room. No other end of a run may do that: a reader that had taken them meanwhile
+// could exit with their repeats unread, and so reset us.
+func (s *Stream) giveWay() {
+	if s.machine.Out.Phase != move.OnLink {
+		return
+	}
+	if !s.policy.beating {
+		s.history.sending = tcp
+	}
+	if backlog := s.leg.Backlog(); backlog > 0 && !s.remote && s.interrupted(&s.writing) == nil && s.socket.hasRoomFor(2*backlog) {
+		s.feed(move.Retract, 0)
+	} else {
+		s.feed(move.Leave, 0)
+	}
+	s.review()
 }
 
 // leave ends our run for longer than a beat.
@@ -265,11 +289,11 @@ func (s *Stream) awaitInvitation() bool {
 		return false
 	}
 	leg := s.leg
-	before, _ := leg.Progress()
+	before := leg.Progress()
 	if s.machine.Out.Permit == move.Uninvited {
 		s.await(earlier(time.Now().Add(leg.StallAfter()), s.writing.at))
 	}
-	if now, _ := leg.Progress(); now == before {
+	if leg.Progress() == before {
 		p.beating = false
 	}
 	return true

@@ -6,8 +6,40 @@ import (
 	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-// This file keeps a socket that may be in one of the program's epoll sets from receiving on a
-// link. It runs under mu.
+// This file keeps a socket that the program waits for from receiving on a link, and one of which
+// it has a copy from using a link at all. It runs under mu.
+
+func (s *Stream) markPolled() {
+	s.exposure.polled = true
+	s.history.receiving = tcp
+	s.record(tcp, errPolled.Cause)
+}
+
+// checkPollers is for a moment at which a thread may be waiting for the socket in vain.
+func (s *Stream) checkPollers() {
+	if e := &s.exposure; e.exposed && !e.raw && !e.polled {
+		if found, _ := pollersOf(s.socket.inode()); len(found) > 0 {
+			s.markPolled()
+		}
+	}
+}
+
+// checkCopied lets Writes go round the machine again, once a survey has followed the last Control.
+func (s *Stream) checkCopied() {
+	switch e, last := &s.exposure, lastSurvey(); {
+	case !e.exposed || e.raw || e.pinned:
+	case len(last.Copied) > 0 && last.Copied[s.socket.inode()]:
+		s.checkBypass()
+		s.pin()
+	case !e.mayBeCopied:
+	case last.began.After(e.controlledAt):
+		s.checkBypass()
+		e.mayBeCopied = false
+		s.publishSending()
+	case !e.following:
+		orderSurvey()
+	}
+}
 
 // mayBePolled reports false if the socket is known to be in no set of the program's. The
 // caller holds mu.
@@ -17,15 +49,13 @@ func (s *Stream) mayBePolled() bool {
 		return e.polled
 	}
 	last := lastSurvey()
-	if len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
-		e.polled = true
-		s.history.receiving = tcp
-		s.record(tcp, errPolled.Cause)
+	if s.checkCopied(); len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
+		s.markPolled()
 		return true
 	}
 	// A program that has sets may have added this socket by reflection, as soon as it had it.
 	age := e.linkedAt.Sub(last.began)
-	stale := !last.began.After(e.doubtedAt) || age >= surveyEvery || age > 0 && len(last.sets) > 0
+	stale := !last.began.After(e.doubtedAt) || age >= surveyEvery || age > 0 && len(last.EpollSets) > 0
 	if stale || time.Since(last.began) >= surveyEvery {
 		orderSurvey()
 	}
@@ -43,7 +73,8 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	if controlEnded.Sub(e.controlledAt) < rareControl {
 		delay = shortPatience
 	}
-	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().sets) > 0 {
+	e.mayBeCopied = !e.pinned && !e.raw
+	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().EpollSets) > 0 {
 		e.doubtedAt = controlEnded
 	}
 	if delay == followAfter || !e.refused {
@@ -51,7 +82,7 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	} else if e.doubts++; e.doubts == maxDoubts && !e.pinned {
 		s.pin()
 	}
-	if e.refused = false; s.leg != nil && !e.pinned && !e.polled && !e.following {
+	if e.refused = false; s.leg != nil && !e.pinned && !e.following {
 		e.following = true
 		time.AfterFunc(delay, s.followControl)
 	}
@@ -77,7 +108,7 @@ func (s *Stream) followControl() {
 // checkPolled ends the run of a socket that may have joined a set.
 func (s *Stream) checkPolled() {
 	m, e := &s.machine, &s.exposure
-	if m.In.Plain() || !s.mayBePolled() {
+	if s.checkCopied(); m.In.Plain() || !s.mayBePolled() {
 		return
 	}
 	if !m.In.Recalling() {

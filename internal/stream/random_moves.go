@@ -34,8 +34,10 @@ func (s *Stream) moveAtRandom(leg *sdp.Leg) {
 			s.quitLink()
 		case n < 16:
 			s.feed(move.Recall, 0)
-		case n < 24:
+		case n < 20:
 			s.leave()
+		case n < 24:
+			leg.StopWrites() // as if the link were full
 		default:
 			go s.onSilence()
 		}

@@ -227,11 +227,7 @@ func (s *Stream) endError() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.awaitReader(deathWait, func() bool {
-		if s.machine.Link != move.Live || s.remote || s.in.peerShut || s.in.shut {
-			return true
-		}
-		_, caughtUp := s.leg.Progress()
-		return caughtUp
+		return s.machine.Link != move.Live || s.remote || s.in.peerShut || s.in.shut || s.leg.Backlog() == 0
 	})
 	s.in.peerShut = true
 	return s.reportOr(io.EOF)

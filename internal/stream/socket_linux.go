@@ -129,14 +129,8 @@ func (s socket) trouble() (failed, hungUp bool) {
 
 // inode is zero once the socket is closed.
 func (s socket) inode() (inode uint64) {
-	_ = s.Control(func(fd uintptr) { inode = inodeOf(int(fd)) })
+	_ = s.Control(func(fd uintptr) { inode = host.SocketInode(int(fd)) })
 	return inode
-}
-
-func inodeOf(fd int) uint64 {
-	var file unix.Stat_t
-	_ = unix.Fstat(fd, &file) // which leaves a zero
-	return file.Ino
 }
 
 func (s socket) peerEnded() bool {
@@ -181,6 +175,12 @@ func (s socket) changesBytes() (changes bool) {
 		changes = beyond(unix.SO_RCVLOWAT, 1) || beyond(unix.SO_PEEK_OFF, -1) || beyond(unix.SO_MAX_PACING_RATE, -1) || protocol == "tls"
 	})
 	return changes
+}
+
+// hasRoomFor reports whether the send buffer is large enough for n more bytes as it is.
+func (s socket) hasRoomFor(n int) bool {
+	size, _ := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) })
+	return s.unsent()+n <= size
 }
 
 // growSendBuffer makes room for n more bytes, as far as the host allows.

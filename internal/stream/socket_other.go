@@ -29,6 +29,7 @@ func (socket) endTaken() bool              { return false }
 func (socket) pastUrgent(func())           {}
 func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }
+func (socket) hasRoomFor(int) bool         { return false }
 func (socket) growSendBuffer(int)          {}
 func (socket) withRoom(int, func())        {}
 func (socket) ackAtOnce()                  {}
@@ -47,6 +48,9 @@ func (*Stream) tendStranded()     {}
 func (*Stream) isHopeless() bool  { return false }
 func (*Stream) mayBePolled() bool { return false }
 func (*Stream) checkPolled()      {}
+func (*Stream) checkPollers()     {}
+func (*Stream) lookAtOnce()       {}
+func (*Stream) checkCopied()      {}
 func (*Stream) doubt(time.Time)   {}
 func surveyIfQuick(time.Time)     {}
 

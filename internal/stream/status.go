@@ -24,7 +24,7 @@ const (
 var (
 	errDown       = &config.Unavailable{Cause: status.CauseDown}
 	errPinned     = &config.Unavailable{Cause: "the program uses the socket's descriptor"}
-	errPolled     = &config.Unavailable{Cause: "the program waits for the socket in its own epoll set"}
+	errPolled     = &config.Unavailable{Cause: "the program waits for the socket in its own epoll, poll or select"}
 	errPeerDown   = &config.Unavailable{Cause: "an operator has put the peer on TCP"}
 	errPeerPinned = &config.Unavailable{Cause: "the peer's program uses its socket's descriptor"}
 )

@@ -2,7 +2,6 @@ package stream
 
 import (
 	"fmt"
-	"slices"
 	"syscall"
 	"time"
 
@@ -12,15 +11,19 @@ import (
 
 // Unread bytes are stranded if they cannot go back to the anchor, because their link has ended
 // or their writer is stopped. The kernel then wakes nobody. So we ring an alarm in the
-// program's own epoll sets, which can only have got the socket since the run was invited.
+// program's own epoll sets, which can only have got the socket since the run was invited, and
+// end the waits of its threads in poll and select.
 
 const (
 	// We look for those sets, and renew the alarm, every lookEvery. While the program does not
 	// wake, the pause grows up to lastLook.
 	lookEvery = 250 * time.Millisecond
-	lastLook  = 8 * time.Second
+	lastLook  = 2 * time.Second
 
-	// A program that polls the descriptor or looks at it in Control, and has still not called
+	// A writer that has not answered for so long is stopped, and not just slow.
+	stoppedAfter = time.Second
+
+	// A program that keeps polling the socket or looking at it in Control, and has still not called
 	// Read after so long, may be waiting to see the bytes there. Only an error can reach it.
 	hopelessAfter = 7 * time.Second
 )
@@ -30,6 +33,7 @@ var errStranded = fmt.Errorf("the link failed with bytes that the descriptor can
 // stranded is under mu.
 type stranded struct {
 	timer *time.Timer // nil unless bytes are stranded
+	began time.Time
 	pause time.Duration
 	alarm alarm
 	again bool // it is to be rung as soon as that can be
@@ -64,10 +68,10 @@ func (s *Stream) tendStranded() {
 	}
 	switch read := s.leg.Counters().BytesReceived + s.in.read.Load(); {
 	case st.timer == nil:
-		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), again: s.exposure.polled, read: read, since: time.Now()}
+		*st = stranded{timer: time.AfterFunc(lookEvery, s.wakeProgram), began: time.Now(), again: s.exposure.polled, read: read, since: time.Now()}
 	case read != st.read:
 		again := st.alarm.hush() || st.announced || st.again
-		*st = stranded{timer: st.timer, again: again, read: read, since: time.Now()}
+		*st = stranded{timer: st.timer, began: st.began, again: again, read: read, since: time.Now()}
 		st.timer.Reset(lookEvery)
 	case !s.mayRing():
 		st.alarm.hush()
@@ -88,15 +92,15 @@ func (s *Stream) wakeProgram() {
 	if st := &s.stranded; st.timer != nil {
 		heard := st.alarm.hush()
 		st.announced, st.again = st.announced || heard, false
-		st.pause = min(max(2*st.pause, lookEvery), lastLook)
+		st.pause = min(max(2*st.pause, shortPatience), lastLook)
 		if idle && !host.Readable(s.socket) {
 			s.watchPolling()
 			if s.mayRing() {
-				st.alarm.ring(s.socket, lastSurvey().sets, !st.announced)
+				st.alarm.ring(s.socket, lastSurvey().EpollSets, !st.announced)
 			}
 		}
 		if heard || !st.pollingSince.IsZero() {
-			st.pause = lookEvery
+			st.pause = min(st.pause, lookEvery)
 		}
 		if st.timer != nil {
 			st.timer.Reset(st.pause)
@@ -108,31 +112,46 @@ func (s *Stream) wakeProgram() {
 	}
 }
 
-// watchPolling resets a stream whose program keeps waiting in poll or select for bytes that
-// will never wake it.
+// lookAtOnce is for a Control that may have begun to wait.
+func (s *Stream) lookAtOnce() {
+	if st := &s.stranded; st.timer != nil {
+		st.pause = 0
+		st.timer.Reset(0)
+	}
+}
+
+// watchPolling wakes a thread that waits in poll or select. If that cannot be, as on a copy of
+// the descriptor, or never leads to a Read, a failed link's stream is reset.
 func (s *Stream) watchPolling() {
-	switch st := &s.stranded; {
-	case s.machine.Link == move.Live || !s.isPolledNow():
+	st, failed := &s.stranded, s.machine.Link != move.Live
+	if !s.isPolledNow() {
 		st.pollingSince = time.Time{}
-	case st.pollingSince.IsZero():
+		return
+	}
+	if s.checkPollers(); st.pollingSince.IsZero() {
 		st.pollingSince = time.Now()
-	case time.Since(st.pollingSince) >= hopelessAfter:
+	}
+	switch {
+	case failed && time.Since(st.pollingSince) >= hopelessAfter:
 		s.hold(errStranded)
 		s.feed(move.Stranded, 0)
+	case failed || time.Since(st.began) >= stoppedAfter:
+		st.announced, s.out.diverted = true, true
+		_ = host.Control(s.socket, host.FeignInput) // the next look tries again
 	}
 }
 
 func (s *Stream) isPolledNow() bool {
-	fds, err := host.PolledForInput()
+	found, err := pollersOf(s.socket.inode())
 	if err != nil {
 		since := s.stranded.pollingSince
 		return s.exposure.controls > 0 && (since.IsZero() || s.exposure.controlledAt.Before(since))
 	}
-	inode := s.socket.inode()
-	return slices.ContainsFunc(fds, func(fd int) bool { return inodeOf(fd) == inode })
+	return len(found) > 0
 }
 
-// isHopeless reports whether a Control is to say that the descriptor lacks bytes.
+// isHopeless reports whether a Control that is not the first is to say that the descriptor lacks bytes.
 func (s *Stream) isHopeless() bool {
-	return s.stranded.timer != nil && s.machine.In.Before == 0 && time.Since(s.stranded.since) >= hopelessAfter
+	st := &s.stranded
+	return st.timer != nil && s.machine.In.Before == 0 && time.Since(st.since) >= hopelessAfter && s.exposure.controlledAt.After(st.since)
 }

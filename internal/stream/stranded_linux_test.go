@@ -116,27 +116,68 @@ var pollFor = map[string]func(fd int, limit time.Duration) bool{
 	},
 }
 
-func TestStrandedBytesResetOnlyAProgramThatPollsForThem(t *testing.T) {
-	slow, busy := strand(t, []byte{1}), strand(t, []byte{1})
-	wakes := epollOf(t, busy.ends[1], unix.EPOLLIN)
-	var calls []func() error
-	for _, polls := range pollFor {
-		s := strand(t, []byte{1}).ends[1]
-		calls = append(calls, func() error {
-			err := s.RawControl(func(fd uintptr) {
-				for woke := false; !woke; {
-					woke = polls(int(fd), testenv.Patience())
+// pollInControl returns once a call in Control has said that s has input.
+func pollInControl(s *Stream, polls func(int, time.Duration) bool) error {
+	return s.RawControl(func(fd uintptr) {
+		for woke := false; !woke; {
+			woke = polls(int(fd), testenv.Patience())
+		}
+	})
+}
+
+func TestStrandedBytesWakePollAndSelect(t *testing.T) {
+	for name, polls := range pollFor {
+		t.Run(name, func(t *testing.T) {
+			r := strand(t, []byte{1, 2, 3})
+			s, stop := r.ends[1], make(chan struct{})
+			var written int64
+			together(t, func() (err error) {
+				defer close(stop)
+				for b := range byte(3) {
+					err = errors.Join(err, pollInControl(s, polls), expect(s, []byte{b + 1}))
+				}
+				return err
+			}, func() error {
+				// Writes meet the stand-in, and must get past it.
+				for ; ; written++ {
+					select {
+					case <-stop:
+						return nil
+					case <-time.After(100 * time.Microsecond):
+					}
+					if _, err := s.Write([]byte{byte(written)}); err != nil {
+						return err
+					}
 				}
 			})
-			return errors.Join(err, expect(s, []byte{1}), endsWith(s, syscall.ECONNRESET))
+			for i := range written {
+				require.NoError(t, expect(r.ends[0], []byte{byte(i)}))
+			}
+			require.NoError(t, r.exchange())
+			require.NoError(t, s.RawControl(func(fd uintptr) {
+				flags, err := unix.FcntlInt(fd, unix.F_GETFD, 0)
+				require.NoError(t, err)
+				require.Equal(t, unix.FD_CLOEXEC, flags)
+				require.False(t, polls(int(fd), 20*time.Millisecond), "nothing is left to read")
+			}))
 		})
 	}
-	together(t, append(calls, func() error {
+}
+
+func TestStrandedBytesResetOnlyAProgramThatPollsACopy(t *testing.T) {
+	slow, busy, copied := strand(t, []byte{1}), strand(t, []byte{1}), strand(t, []byte{1}).ends[1]
+	wakes, fd := epollOf(t, busy.ends[1], unix.EPOLLIN), copyOf(t, copied)
+	together(t, func() error {
+		for woke := false; !woke; {
+			woke = pollFor["poll"](fd, testenv.Patience())
+		}
+		return errors.Join(expect(copied, []byte{1}), endsWith(copied, syscall.ECONNRESET))
+	}, func() error {
 		for start := time.Now(); time.Since(start) < hopelessAfter+4*lookEvery; {
 			wakes(lookEvery)
 		}
 		return nil
-	})...)
+	})
 	for _, r := range []*rig{slow, busy} {
 		require.NoError(t, errors.Join(expect(r.ends[1], []byte{1}), r.exchange()))
 	}
@@ -152,6 +193,7 @@ func TestControlSaysThatBytesAreStranded(t *testing.T) {
 		s.stranded.since = time.Now().Add(-hopelessAfter)
 		return s.stranded.timer != nil
 	})
+	require.NoError(t, s.RawControl(func(uintptr) {}), "one call may just set an option")
 	require.ErrorIs(t, s.RawControl(func(uintptr) {}), errUnreadInLink)
 	require.NoError(t, errors.Join(expect(s, []byte{1}), r.exchange(), s.RawControl(func(uintptr) {})))
 }

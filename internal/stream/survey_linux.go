@@ -12,8 +12,8 @@ import (
 )
 
 // The kernel cannot wake an epoll set for bytes on a link, so a socket that is in one of the
-// program's own receives by TCP. Only a search of all descriptors finds those sets. The
-// process's streams share that.
+// program's own receives by TCP. One of which the program has a copy stays on TCP altogether.
+// Only a search of all descriptors finds those. The process's streams share that.
 
 const (
 	// Streams that receive on links renew the survey so often, for a descriptor that was
@@ -34,10 +34,10 @@ const (
 
 // A survey is what one search has found. It never changes.
 type survey struct {
-	began  time.Time
-	cost   time.Duration
-	sets   []int           // but for ours and the runtime's
-	inodes map[uint64]bool // of the files in them
+	began time.Time
+	cost  time.Duration
+	host.Descriptors
+	inodes map[uint64]bool // of the files in the sets
 }
 
 var surveys struct {
@@ -56,7 +56,7 @@ func lastSurvey() survey {
 }
 
 // surveyNow sees to it that the last survey began after since, unless it fails. If there have
-// been too many, it returns how long that must wait. limit is as for host.EpollSetsWithout.
+// been too many, it returns how long that must wait. limit is as for host.ListDescriptors.
 func surveyNow(since time.Time, limit int) time.Duration {
 	surveys.Lock()
 	defer surveys.Unlock()
@@ -66,11 +66,8 @@ func surveyNow(since time.Time, limit int) time.Duration {
 	} else if wait := surveys.paidAt.Sub(found.began); wait > 0 {
 		return wait
 	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	before := threadTime()
-	err := found.search(limit)
-	if found.cost = threadTime() - before; err == nil {
+	var err error
+	if found.cost = costOf(func() { err = found.search(limit) }); err == nil {
 		surveys.last.Store(found)
 	}
 	if floor := found.began.Add(-surveySpan); surveys.paidAt.Before(floor) {
@@ -81,8 +78,8 @@ func surveyNow(since time.Time, limit int) time.Duration {
 }
 
 func (found *survey) search(limit int) (err error) {
-	found.sets, err = programsSets(limit)
-	for _, set := range found.sets {
+	found.Descriptors, err = programsDescriptors(limit)
+	for _, set := range found.EpollSets {
 		entries, err := host.EpollEntries(set)
 		if err != nil {
 			return err
@@ -94,10 +91,15 @@ func (found *survey) search(limit int) (err error) {
 	return err
 }
 
-func threadTime() time.Duration {
-	var t unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // every Linux has that clock
-	return time.Duration(t.Nano())
+// costOf runs f, and returns the processor time that it took.
+func costOf(f func()) time.Duration {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var before, after unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &before) // every Linux has that clock
+	f()
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &after)
+	return time.Duration(after.Nano() - before.Nano())
 }
 
 // surveyIfQuick is surveyNow for a call of the program's.
@@ -122,4 +124,25 @@ func awaitSurvey(since time.Time) {
 	for wait := surveyNow(since, 0); wait > 0; wait = surveyNow(since, 0) {
 		time.Sleep(wait)
 	}
+}
+
+// Looks at the process's threads take one part in pollersShare of a processor.
+const pollersShare = 100
+
+var pollers struct {
+	sync.Mutex // taken after Stream.mu
+	renewAt    time.Time
+	found      map[uint64][]host.Poller
+	err        error
+}
+
+// pollersOf returns the threads that waited for a socket in poll or select at the last look.
+func pollersOf(inode uint64) ([]host.Poller, error) {
+	pollers.Lock()
+	defer pollers.Unlock()
+	if time.Now().After(pollers.renewAt) {
+		cost := costOf(func() { pollers.found, pollers.err = host.Pollers() })
+		pollers.renewAt = time.Now().Add(pollersShare * cost)
+	}
+	return pollers.found[inode], pollers.err
 }

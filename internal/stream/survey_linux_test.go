@@ -3,6 +3,7 @@ package stream
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -10,6 +11,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
 func isPolled(s *Stream) bool { return errors.Is(s.Status().Why, errPolled) }
@@ -89,4 +91,70 @@ func TestBytesWakeAControlThatWaitsForThem(t *testing.T) {
 		eventually(t, "the byte", func() bool { return host.Readable(s.socket) })
 	}))
 	require.NoError(t, expect(s, []byte{1}))
+}
+
+func TestSocketThatIsPolledComesToReceiveByTCP(t *testing.T) {
+	for name, wait := range map[string]func(s *Stream) error{
+		"in Control": func(s *Stream) error { return pollInControl(s, pollFor["select"]) },
+		"outside it": func(s *Stream) error {
+			return s.socket.Control(func(fd uintptr) { pollFor["poll"](int(fd), testenv.Patience()) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, "local", nil)
+			s := r.ends[1]
+			s.Expose()
+			// A look at the threads may come too soon after another.
+			for start := time.Now(); !isPolled(s); {
+				require.Less(t, time.Since(start), testenv.Patience())
+				r.moveUp(t)
+				together(t, func() error { return errors.Join(wait(s), expect(s, []byte{1})) }, func() error {
+					time.Sleep(5 * longControl)
+					return send(r.ends[0], []byte{1}, 0, 1)
+				})
+			}
+			eventually(t, "the end of the run", func() bool { return state(s).In.Plain() })
+			receivesByTCP(t, r)
+		})
+	}
+}
+
+func copyOf(t *testing.T, s *Stream) (copied int) {
+	var err error
+	require.NoError(t, s.RawControl(func(fd uintptr) { copied, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }))
+	require.NoError(t, err)
+	t.Cleanup(func() { unix.Close(copied) })
+	return copied
+}
+
+func TestWritesThroughACopyKeepTheirPlace(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind string) {
+		// The copy is used before a survey has found it, or after.
+		for _, found := range []bool{false, true} {
+			r := newRig(t, kind, nil)
+			putOnLink(t, r, nil)
+			s := r.ends[0]
+			require.NoError(t, s.RawControl(func(uintptr) {})) // so the next is not worth a survey of its own
+			fd := copyOf(t, s)
+			if found {
+				r.until(t, func() bool { return errors.Is(s.Status().Why, errPinned) })
+			}
+			for b := range byte(3) {
+				require.NoError(t, send(s, []byte{2 * b}, 0, 1))
+				_, err := unix.Write(fd, []byte{2*b + 1})
+				require.NoError(t, err)
+			}
+			together(t, func() error { return errors.Join(expect(r.ends[1], []byte{0, 1, 2, 3, 4, 5}), r.exchange()) })
+		}
+	}, "local", "remote")
+}
+
+func TestWritesGoRoundTheMachineAgainAfterControl(t *testing.T) {
+	r := newRig(t, "local", nil)
+	s := r.ends[0]
+	for range 2 {
+		require.NoError(t, s.RawControl(func(uintptr) {}))
+		r.until(t, func() bool { return s.writeTo.Load() != nil })
+		require.NotEqual(t, tcp, s.Status().Chosen)
+	}
 }

@@ -93,17 +93,17 @@ func (w *watch) control(anchor socket, op int, events uint32) error {
 	return os.NewSyscallError("epoll_ctl", err)
 }
 
-// programsSets returns the process's epoll sets but for ours and the runtime's, which holds ours.
-func programsSets(limit int) (sets []int, err error) {
+// programsDescriptors leaves out our epoll set and the runtime's, which holds ours.
+func programsDescriptors(limit int) (found host.Descriptors, err error) {
 	ours := watchedSet()
 	raw, err := ours.SyscallConn()
 	if err != nil {
-		return nil, err
+		return found, err
 	}
-	if raw.Control(func(fd uintptr) { sets, err = host.EpollSetsWithout(int(fd), limit) }) != nil || watchedSet() != ours {
-		return nil, os.ErrClosed
+	if raw.Control(func(fd uintptr) { found, err = host.ListDescriptors(int(fd), limit) }) != nil || watchedSet() != ours {
+		return found, os.ErrClosed
 	}
-	return sets, err
+	return found, err
 }
 
 func watchedSet() *os.File {

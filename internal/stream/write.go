@@ -26,6 +26,7 @@ type outbound struct {
 	marker     marker
 
 	shutError error // that the kernel gave for our FIN
+	diverted  bool  // a write may have met the stand-in of host.FeignInput, and failed for that
 }
 
 // offset is the place on the anchor of its next byte.
@@ -175,6 +176,8 @@ func (s *Stream) gaveToAnchor(n int, err error) error {
 		}
 		if errors.Is(err, syscall.EPIPE) {
 			err = s.reportOr(err)
+		} else if errors.Is(err, syscall.EBADF) && s.out.diverted {
+			err, s.out.diverted = errAgain, false
 		}
 		wanted = s.wantsLink()
 		s.mu.Unlock()
@@ -205,12 +208,15 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.review()
-	if left {
+	if left && !complete {
+		s.giveWay()
+	} else if left && (s.remote || s.machine.Out.Raw) {
 		s.leave()
 	}
 	for impatientAt := (time.Time{}); ; s.review() {
-		if s.exposure.controls > 0 {
+		if s.exposure.checksWrites() {
 			s.checkBypass()
+			s.checkCopied()
 			s.review()
 		}
 		m, stop := s.machine, s.interrupted(&s.writing)

@@ -9,10 +9,12 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
@@ -135,6 +137,39 @@ func TestStoppedReaderOutlivesWriter(t *testing.T) {
 		require.NoError(t, writer.Wait())
 		reader.Continue()
 		require.Equal(t, "3000", reader.do("drain"))
+	})
+}
+
+func TestPollWakesForTheBytesOfAStoppedWriter(t *testing.T) {
+	onLinks(t, func(t *testing.T, connect func() link) {
+		k := connect()
+		conn, ok := k.Conn.(syscall.Conn)
+		if !ok {
+			return // a direct connection has no descriptor
+		}
+		t.Parallel()
+		raw, err := conn.SyscallConn()
+		require.NoError(t, err)
+		var in testnet.Stream
+		k.peer.do("send", 10)
+		require.NoError(t, testnet.Do(t, func() error { return in.Receive(k, 10, 10) }))
+		k.peer.do("send", 3000)
+		k.peer.Stop()
+		for range 3 {
+			require.NoError(t, testnet.Do(t, func() error {
+				err := raw.Control(func(fd uintptr) {
+					for n := 0; n <= 0; {
+						n, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1)
+					}
+				})
+				return errors.Join(err, in.Receive(k, 1000, 1000))
+			}))
+		}
+		k.peer.Continue()
+		k.peer.do("send", 500)
+		k.peer.do("close")
+		require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(k) }))
+		require.EqualValues(t, 3510, in.Offset)
 	})
 }
 

@@ -149,6 +149,21 @@ func TestHeirGetsAnUnreadRequest(t *testing.T) {
 	})
 }
 
+func TestHeirGetsABacklog(t *testing.T) {
+	onHandoversOfConnections(t, func(t *testing.T, network string, a, b sdpnet.Conn, handOn func() (net.Conn, error)) {
+		out, in := leaveUnread(t, network, a, b)
+		size := 1 << 20
+		if network == testenv.AnchoredRDMA {
+			size = 16_000 // a writer there leaves a full link's bytes behind
+		}
+		require.NoError(t, testnet.Do(t, func() error { return out.Send(b, size, 1000) }))
+		heir, err := handOn()
+		require.NoError(t, err)
+		require.NoError(t, testnet.Do(t, func() error { return in.Receive(heir, int(out.Offset-in.Offset), 10_000) }))
+		works(t, heir, b)
+	})
+}
+
 // wholeOrError reads to the end of a stream. Bytes that cannot leave the link may cost
 // an error, which on TCP they never do. They never cost a hang, or a false end.
 func wholeOrError(t *testing.T, network string, r io.Reader, in testnet.Stream, sent func() int64) {
