@@ -11,16 +11,8 @@ import (
 	"github.com/sdpnet/sdpnet/internal/move"
 )
 
-const (
-	// detachWait is how long Detach waits for the peer to leave the link.
-	detachWait = 5 * time.Second
-
-	// A Control that takes longer than this may be waiting for bytes.
-	longControl = time.Millisecond
-
-	// One that comes no sooner than this after the last is worth a survey of its own.
-	rareControl = 100 * time.Millisecond
-)
+// detachWait is how long Detach waits for the peer to leave the link.
+const detachWait = 5 * time.Second
 
 // exposure is what the program may have done with the descriptor, under mu.
 type exposure struct {
@@ -30,13 +22,15 @@ type exposure struct {
 	pinned  bool // the stream stays on the anchor for good
 	polled  bool // so does its receiving direction, as the program has waited for the socket itself
 
-	// Until a survey has followed the last Control, each Write first looks for bytes that came through a copy.
+	// Until a survey has followed copyableAt, each Write first looks for bytes that came through a copy.
 	mayBeCopied bool
+	copyableAt  time.Time
+	callback    uintptr // the code of the last Control's
+
+	habit habit
 
 	linkedAt, controlledAt time.Time // of the first link, and the end of the last Control
 	doubtedAt              time.Time // no run is invited without a later survey
-	refused                bool      // a Read has been, for a doubt, since the last Control
-	doubts                 int       // see maxDoubts
 	following              bool      // one is to follow a Control
 
 	controls, detaching int // calls that are under way
@@ -76,104 +70,6 @@ func (s *Stream) lendDescriptor() syscall.RawConn {
 	return raw
 }
 
-// RawControl calls f with the anchor's descriptor, on which it first puts the bytes that
-// are unread. Afterwards the stream follows whatever f has done.
-func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
-	s.mu.Lock()
-	if s.machine.Life != move.Open {
-		s.mu.Unlock()
-		return net.ErrClosed
-	}
-	raw := s.lendDescriptor()
-	s.exposure.controls++
-	s.publish(s.machine)
-	if s.leg != nil {
-		s.prepareControl()
-	}
-	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
-	surveys := (inRun || s.wantsRun() || s.machine.Out.Phase == move.OnLink) && time.Since(s.exposure.controlledAt) >= rareControl
-	endAhead, read := inRun && !s.socket.endTaken(), s.in.read.Load()
-	s.mu.Unlock()
-	defer func() {
-		if hopeless || endAhead && s.tookEndEarly(read) {
-			err = errUnreadInLink
-		}
-		s.endControl(surveys)
-	}()
-	if inRun {
-		defer time.AfterFunc(longControl, s.onLongControl).Stop()
-	}
-	return bare(raw.Control(f))
-}
-
-func (s *Stream) onLongControl() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.exposure.controls == 0 {
-		return
-	}
-	s.checkPollers()
-	if s.lookAtOnce(); !s.machine.In.Recalling() {
-		s.feed(move.Recall, 0)
-	}
-}
-
-func (s *Stream) prepareControl() {
-	m := &s.machine
-	if s.review(); m.Out.Raw {
-		s.leave() // a Write may be waiting for the reader
-	}
-	// Bytes that a Read is about to take are not there to be counted on TCP either.
-	if s.unread > 0 && s.rmu.TryLock() {
-		s.rmu.Unlock()
-		if pause := time.Now().Add(shortPatience); pause.After(s.policy.inviteAt) {
-			s.policy.inviteAt = pause
-		}
-		s.feed(move.Recall, 0)
-	}
-	s.awaitUntil(s.answerWait(), func() bool {
-		// What f writes must overtake neither a note nor bytes that go back.
-		mayWrite := (s.confirmed || m.Link != move.Live) && !m.Out.Owes() && m.Out.Phase != move.Fetching
-		return mayWrite && m.In.Recall != move.Asked
-	})
-}
-
-// tookEndEarly reports whether the program has read the peer's FIN through the descriptor,
-// ahead of bytes that could not leave the link. A Read can take a FIN too, along with the
-// anchor's last bytes, so none must have come past read.
-func (s *Stream) tookEndEarly(read uint64) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.review(); s.unread == 0 || s.machine.In.Repeats > 0 || s.in.shut || !s.rmu.TryLock() {
-		return false
-	}
-	defer s.rmu.Unlock()
-	return s.in.read.Load() == read && s.socket.endTaken()
-}
-
-func (s *Stream) endControl(surveys bool) {
-	now := time.Now()
-	if surveys {
-		surveyIfQuick(now)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.doubt(now)
-	if s.leg != nil && s.machine.Life == move.Open {
-		s.checkBypass()
-		s.checkOptions()
-		if !s.machine.In.Plain() && s.rmu.TryLock() {
-			s.countForeignReads()
-			s.rmu.Unlock()
-		}
-		s.checkPolled()
-	}
-	s.exposure.controls--
-	s.exposure.lent = true
-	s.publish(s.machine)
-	s.review()
-}
-
 // checkOptions follows the settings of the socket that a link would not honour.
 func (s *Stream) checkOptions() {
 	if !s.exposure.pinned && s.socket.changesBytes() {
@@ -203,7 +99,7 @@ func (s *Stream) checkBypass() {
 var errDisordered = errors.New("bytes were written on a descriptor that was kept from RawConn.Control; use RawConn.Write")
 
 func (s *Stream) checkOffsets() {
-	if !s.exposure.exposed || s.machine.Out.End == move.Sent {
+	if !s.exposure.exposed || s.machine.Out.End == move.Sent || s.socket.hasTaken(s.out.offset()+s.greeting.Sent) {
 		return
 	}
 	at, err := s.offsets()

@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -285,14 +284,9 @@ func (s *Outside) Send(bufs [][]byte, total int) (n int, err error) {
 // untouched reports whether the kernel has had no bytes but ours. Since each write on the
 // link asks first, any others come behind all of the link's.
 func (s *Outside) untouched() bool {
-	var info unix.TCPInfo
-	size := uint32(unix.SizeofTCPInfo)
-	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(s.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	open := info.State == unix.BPF_TCP_ESTABLISHED || info.State == unix.BPF_TCP_CLOSE_WAIT
-	return errno == 0 && open && info.Bytes_sent-info.Bytes_retrans+uint64(info.Notsent_bytes) == s.out.offset()+s.greeting.Sent
+	return hasTaken(s.fd, s.out.offset()+s.greeting.Sent)
 }
 
 func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {

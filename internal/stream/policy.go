@@ -122,7 +122,7 @@ const (
 )
 
 func (s *Stream) wantsRun() bool {
-	return s.machine.MayInvite() && !s.in.shut && !s.exposure.polled && !time.Now().Before(s.policy.inviteAt)
+	return s.machine.MayInvite() && !s.in.shut && !s.exposure.polled && !time.Now().Before(s.policy.inviteAt) && !s.hasHabit()
 }
 
 // invite lets the peer begin a run, if that is due. Only a Read does so, since a program
@@ -131,7 +131,7 @@ func (s *Stream) invite() bool {
 	if s.keepsToAnchor() || !s.wantsRun() {
 		return false
 	}
-	if s.exposure.refused = s.mayBePolled(); s.exposure.refused {
+	if s.mayBePolled() {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}

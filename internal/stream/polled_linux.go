@@ -32,7 +32,7 @@ func (s *Stream) checkCopied() {
 		s.checkBypass()
 		s.pin()
 	case !e.mayBeCopied:
-	case last.began.After(e.controlledAt):
+	case last.began.After(e.copyableAt):
 		s.checkBypass()
 		e.mayBeCopied = false
 		s.publishSending()
@@ -62,10 +62,6 @@ func (s *Stream) mayBePolled() bool {
 	return stale
 }
 
-// After maxDoubts Controls in a row that have kept one direction off the link, the other leaves
-// too. Each Control costs more than that one gains.
-const maxDoubts = 1000
-
 // doubt follows a Control. In a program that has had no sets, runs go on until a survey finds one.
 func (s *Stream) doubt(controlEnded time.Time) {
 	e := &s.exposure
@@ -73,16 +69,10 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	if controlEnded.Sub(e.controlledAt) < rareControl {
 		delay = shortPatience
 	}
-	e.mayBeCopied = !e.pinned && !e.raw
 	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().EpollSets) > 0 {
 		e.doubtedAt = controlEnded
 	}
-	if delay == followAfter || !e.refused {
-		e.doubts = 0
-	} else if e.doubts++; e.doubts == maxDoubts && !e.pinned {
-		s.pin()
-	}
-	if e.refused = false; s.leg != nil && !e.pinned && !e.following {
+	if s.leg != nil && !e.pinned && !e.following {
 		e.following = true
 		time.AfterFunc(delay, s.followControl)
 	}

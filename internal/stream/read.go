@@ -31,6 +31,8 @@ type inbound struct {
 	had    uint64 // the link's bytes, up to the end of that run
 	marker marker
 
+	peeksCounted, peekedAhead bool // see watchTaking
+
 	partialSince time.Time // the anchor has had what may be the start of a header
 	blocked      bool      // a Read waits on the anchor, for more than its bytes
 	forgone      bool      // a raw reader has dropped bytes that its program may have been shown
@@ -135,6 +137,7 @@ func (s *Stream) tookFromLink(err error) error {
 }
 
 func (s *Stream) tookFromAnchor(n int) {
+	s.exposure.habit.anchorCalls.Add(1)
 	if s.linkless.Load() {
 		s.in.read.Add(uint64(n))
 		s.config.Pairing.Traffic(n)
@@ -194,6 +197,7 @@ func (s *Stream) lookOnce(uintptr) bool {
 }
 
 func (s *Stream) look() (source, error) {
+	s.stopCountingPeeks()
 	task, seen := s.tidy(true)
 	if s.invite() {
 		task, seen = s.tidy(true)

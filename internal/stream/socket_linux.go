@@ -138,6 +138,12 @@ func (s socket) peerEnded() bool {
 	return err == nil && at.PeerEnded
 }
 
+// hasTaken reports whether the socket is open for writing, and has been given just n bytes.
+func (s socket) hasTaken(n uint64) (has bool) {
+	_ = s.Control(func(fd uintptr) { has = hasTaken(int(fd), n) })
+	return has
+}
+
 // endTaken reports whether the peer's FIN has come and been read. Until then it takes memory.
 func (s socket) endTaken() bool {
 	if host.Poll(s, unix.POLLRDHUP)&(unix.POLLRDHUP|unix.POLLERR) != unix.POLLRDHUP || !s.peerEnded() {
@@ -145,6 +151,25 @@ func (s socket) endTaken() bool {
 	}
 	held, err := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MEMINFO) })
 	return err == nil && held == 0
+}
+
+// countPeeks reports whether the kernel has begun to, which it does by moving them along.
+func (s socket) countPeeks() bool {
+	return host.Control(s, func(fd int) error {
+		if at, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEEK_OFF); err != nil || at >= 0 {
+			return errors.ErrUnsupported
+		}
+		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEEK_OFF, 0)
+	}) == nil
+}
+
+// stopCountingPeeks returns how many bytes they have had.
+func (s socket) stopCountingPeeks() int {
+	n, _ := s.call(func(fd int) (int, error) {
+		defer func() { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEEK_OFF, -1) }()
+		return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEEK_OFF)
+	})
+	return n
 }
 
 // pastUrgent runs f while the kernel counts all the bytes that wait. It would stop at an urgent one.

@@ -26,6 +26,9 @@ func (socket) unsent() int                 { return 0 }
 func (socket) trouble() (bool, bool)       { return false, false }
 func (socket) peerEnded() bool             { return false }
 func (socket) endTaken() bool              { return false }
+func (socket) countPeeks() bool            { return false }
+func (socket) stopCountingPeeks() int      { return 0 }
+func (socket) hasTaken(uint64) bool        { return false }
 func (socket) pastUrgent(func())           {}
 func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }

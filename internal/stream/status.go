@@ -25,6 +25,7 @@ var (
 	errDown       = &config.Unavailable{Cause: status.CauseDown}
 	errPinned     = &config.Unavailable{Cause: "the program uses the socket's descriptor"}
 	errPolled     = &config.Unavailable{Cause: "the program waits for the socket in its own epoll, poll or select"}
+	errHabit      = &config.Unavailable{Cause: "the program calls Control every few Reads or Writes"}
 	errPeerDown   = &config.Unavailable{Cause: "an operator has put the peer on TCP"}
 	errPeerPinned = &config.Unavailable{Cause: "the peer's program uses its socket's descriptor"}
 )
@@ -95,6 +96,8 @@ func (s *Stream) Status() status.Stream {
 		st.Why = errDown
 	} else if s.exposure.polled && st.Why == nil {
 		st.Why = errPolled
+	} else if s.hasHabit() && st.Why == nil {
+		st.Why = errHabit
 	}
 	if st.Why != nil {
 		st.Chosen = tcp

@@ -158,6 +158,7 @@ func Consume(bufs *[][]byte, n int) {
 // gaveToAnchor follows a write that ended with err, and returns the stream's error.
 func (s *Stream) gaveToAnchor(n int, err error) error {
 	s.out.written.Add(uint64(n))
+	s.exposure.habit.anchorCalls.Add(1)
 	if err == nil && s.staysDown() {
 		return nil
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
@@ -141,35 +142,47 @@ func TestStoppedReaderOutlivesWriter(t *testing.T) {
 }
 
 func TestPollWakesForTheBytesOfAStoppedWriter(t *testing.T) {
-	onLinks(t, func(t *testing.T, connect func() link) {
-		k := connect()
-		conn, ok := k.Conn.(syscall.Conn)
-		if !ok {
-			return // a direct connection has no descriptor
+	testenv.AnchoredTransports(t, func(t *testing.T, network string) {
+		at := fresh
+		if testenv.Anchored(network) {
+			at = moved
 		}
-		t.Parallel()
-		raw, err := conn.SyscallConn()
-		require.NoError(t, err)
-		var in testnet.Stream
-		k.peer.do("send", 10)
-		require.NoError(t, testnet.Do(t, func() error { return in.Receive(k, 10, 10) }))
-		k.peer.do("send", 3000)
-		k.peer.Stop()
-		for range 3 {
-			require.NoError(t, testnet.Do(t, func() error {
-				err := raw.Control(func(fd uintptr) {
-					for n := 0; n <= 0; {
-						n, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1)
-					}
-				})
-				return errors.Join(err, in.Receive(k, 1000, 1000))
-			}))
+		// The bytes may have gone back to the socket before their writer stops.
+		testenv.Eventually(t, func() error {
+			k := newLink(t, network, "dialer", at)
+			var in testnet.Stream
+			k.peer.Send("send", 10)
+			require.NoError(t, testnet.Do(t, func() error { return in.Receive(k, 10, 10) }))
+			k.peer.Line()
+			k.peer.do("send", 3000)
+			k.peer.Stop()
+			before := sdpnet.InfoOf(k.Conn).Paths.TCP.Received
+			for range 3 {
+				require.NoError(t, testnet.Do(t, func() error { return errors.Join(pollInControl(k.Conn), in.Receive(k, 1000, 1000)) }))
+			}
+			byTCP := sdpnet.InfoOf(k.Conn).Paths.TCP.Received - before
+			k.peer.Continue()
+			k.peer.do("send", 500)
+			k.peer.do("close")
+			require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(k) }))
+			require.EqualValues(t, 3510, in.Offset)
+			if at == moved && byTCP > 0 {
+				return errors.New("no bytes stay on the link")
+			}
+			return nil
+		})
+	})
+}
+
+func pollInControl(c net.Conn) error {
+	raw, err := c.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return err
+	}
+	return raw.Control(func(fd uintptr) {
+		for n := 0; n <= 0; {
+			n, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1)
 		}
-		k.peer.Continue()
-		k.peer.do("send", 500)
-		k.peer.do("close")
-		require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(k) }))
-		require.EqualValues(t, 3510, in.Offset)
 	})
 }
 
