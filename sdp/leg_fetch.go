@@ -6,8 +6,14 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link"
 )
 
-// maxFetched is more than the buffers of any link hold.
-const maxFetched = 16 << 20
+const (
+	// maxFetched is more than the buffers of any link hold.
+	maxFetched = 16 << 20
+
+	// MaxUnasked is the most that a remote reader returns if it has sent no recall. If it has more it
+	// returns none, as the peer's kernel may have no room for them.
+	MaxUnasked = 256 << 10
+)
 
 // fetching brings the bytes that the peer has not read back to their writer. On shared
 // memory they are still in the writer's ring. A remote reader answers Fetch with a copy,
@@ -16,7 +22,7 @@ type fetching struct {
 	asked, complete bool
 	fetched         []byte
 
-	mayReturn bool // we have sent a recall, which allows the peer one Fetch
+	mayReturn int // so many bytes for one Fetch, after our recall or a Down that counts as one
 	reply     []byte
 }
 
@@ -74,11 +80,14 @@ func (c *Conn) takeBack(w link.ReadTracker, raw bool) []byte {
 
 func (c *Conn) receiveFetch() error {
 	a := c.anchored
-	if !a.mayReturn || a.remote == nil {
+	if a.mayReturn == 0 || a.remote == nil {
 		return unexpected("Fetch")
 	}
-	a.mayReturn, a.reply = false, make([]byte, c.unread())
-	c.copyUnread(a.reply)
+	if a.reply = nil; c.unread() <= a.mayReturn {
+		a.reply = make([]byte, c.unread())
+		c.copyUnread(a.reply)
+	}
+	a.mayReturn = 0
 	c.out.pending |= pendingReturn
 	return nil
 }

@@ -138,7 +138,9 @@ func (c *Conn) sendNote(n link.Note) link.Want {
 	confirm := a.remote != nil && ordersBytes(n)
 	c.commit(b, midNote, len(b), confirm)
 	a.ours, c.win.kept = after, after.count()
-	a.mayReturn = a.mayReturn || n.Kind == link.NoteRecall
+	if n.Kind == link.NoteRecall {
+		a.mayReturn = maxFetched
+	}
 	if confirm {
 		c.seal()
 	}
@@ -221,7 +223,9 @@ func (c *Conn) receiveAnchored(id mid, body []byte) error {
 		a.deaf = true
 		c.watchUnread()
 	case link.NoteDown:
-		c.wake(&c.reader)
+		if c.wake(&c.reader); n.Data[0] != 0 {
+			a.mayReturn = max(a.mayReturn, MaxUnasked)
+		}
 	case link.NoteBack, link.NoteYield:
 		a.reply = nil
 		c.out.pending &^= pendingReturn

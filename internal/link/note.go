@@ -19,3 +19,12 @@ const (
 	// NoteShut comes before a FIN that is no sign of its sender's death.
 	NoteShut
 )
+
+// Down returns that note. If it counts as a recall, the first byte of its Data is 1.
+func Down(reason uint64, recalls bool) Note {
+	n := Note{Kind: NoteDown, Offset: reason}
+	if recalls {
+		n.Data[0] = 1
+	}
+	return n
+}

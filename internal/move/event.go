@@ -13,7 +13,7 @@ type Kind uint8
 const (
 	Rose       Kind = iota // a Write has sent Up, as MayRise allowed
 	Leave                  // the anchor is the better path for now
-	Retract                // likewise, on one host, and the run's unread bytes are to go there first
+	Retract                // likewise, and the run's unread bytes are to go there first
 	Stopped                // no Write uses the link, and its last N bytes may be lost; they are owed
 	Confirmed              // the peer's end of the link has every note that was sent
 	Fetched                // the run's last N bytes, which were unread, are here again; they are owed

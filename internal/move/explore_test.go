@@ -32,23 +32,24 @@ type scenario struct {
 
 // bounds are how often things may happen, in both directions together.
 type bounds struct {
-	runs    int8 // on the link
-	recalls int8 // of bytes that lie unread
-	whims   int8 // uses of the descriptor, and Writes that time out
-	endings int8 // by Close or exit; an exit within a Close is free
-	faults  int8 // severed links
-	links   int8
+	runs        int8 // on the link
+	recalls     int8 // of bytes that lie unread
+	retractions int8
+	whims       int8 // uses of the descriptor, and Writes that time out
+	endings     int8 // by Close or exit; an exit within a Close is free
+	faults      int8 // severed links
+	links       int8
 }
 
 var scenarios = []scenario{
-	{name: "local, three runs", bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, recalls: 1, endings: 1, links: 1}},
-	{name: "local, the descriptor", bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, links: 1}},
-	{name: "local, both ways", bytes: [2]int8{1, 1}, bounds: bounds{runs: 2, endings: 1, links: 1}},
+	{name: "local, three runs", bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, recalls: 1, retractions: 1, endings: 1, links: 1}},
+	{name: "local, the descriptor", bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, retractions: 1, whims: 1, endings: 2, links: 1}},
+	{name: "local, both ways", bytes: [2]int8{1, 1}, bounds: bounds{runs: 2, retractions: 1, endings: 1, links: 1}},
 	{name: "local, a raw reader", raw: 1, inStep: true, claims: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, recalls: 1, whims: 1, endings: 1, links: 1}},
 	{name: "remote, three runs", remote: true, bytes: [2]int8{3, 0}, bounds: bounds{runs: 3, endings: 1, faults: 1, links: 1}},
-	{name: "remote, a recall", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, endings: 2, faults: 1, links: 1}},
+	{name: "remote, a recall", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 1, recalls: 1, retractions: 1, endings: 2, faults: 1, links: 1}},
 	{name: "remote, the descriptor", remote: true, bytes: [2]int8{1, 0}, bounds: bounds{runs: 1, recalls: 1, whims: 1, endings: 2, faults: 1, links: 1}},
-	{name: "remote, two links", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, endings: 1, faults: 1, links: 2}},
+	{name: "remote, two links", remote: true, bytes: [2]int8{2, 0}, bounds: bounds{runs: 2, retractions: 1, endings: 1, faults: 1, links: 2}},
 	{name: "remote, both ways", remote: true, bytes: [2]int8{1, 1}, bounds: bounds{runs: 1, endings: 1, faults: 1, links: 1}},
 }
 

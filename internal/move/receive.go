@@ -185,11 +185,11 @@ func (s *step) takeNote(e Event) {
 	case e.Kind == GotBack && r.Recalling() && s.Remote && !r.Unsure:
 		// Likewise, and their header has said the same.
 	case e.Kind == GotDown && r.Phase == InRun:
-		// All of the run's bytes were confirmed, so only those that go back can come again.
-		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()
-		if r.Raw || e.N != 0 && !s.Remote {
+		if r.Raw || e.N != 0 {
 			r.Recall = max(r.Recall, Asked)
 		}
+		// All of the run's bytes were confirmed, so only those that go back can come again.
+		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()
 		if r.Raw {
 			r.Phase = NoRun
 			s.do(DropUnread)

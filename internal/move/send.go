@@ -89,7 +89,7 @@ func (s *step) sendingEvent(e Event) {
 	case Leave:
 		s.stop()
 	case Retract:
-		o.TakesBack = o.TakesBack || o.Phase == OnLink && !s.Remote
+		o.TakesBack = o.TakesBack || o.Phase == OnLink
 		s.stop()
 	case Stopped:
 		s.stopped(e.N)

@@ -257,7 +257,7 @@ func (x side) rise() bool {
 }
 
 func (x side) retract() bool {
-	return !x.s.remote && x.m.Out.Phase == OnLink && x.call == idle && x.left() > 0 && x.fed(Retract)
+	return x.m.Out.Phase == OnLink && x.call == idle && x.left() > 0 && spend(&x.retractions) && x.fed(Retract)
 }
 
 func (x side) continueWrite() bool {

@@ -327,7 +327,7 @@ func (x side) forget() {
 		x.sent, x.confirmed, x.lastSent, x.received, x.unread, x.flying = 0, 0, 0, 0, queue{}, queue{}
 		x.down, x.severed = true, false
 		if x.links == 0 {
-			x.runs, x.recalls, x.faults = 0, 0, 0
+			x.runs, x.recalls, x.retractions, x.faults = 0, 0, 0, 0
 		}
 	}
 }

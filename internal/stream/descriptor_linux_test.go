@@ -141,15 +141,19 @@ func TestFileThatFailsLeavesTheStreamWhole(t *testing.T) {
 }
 
 func TestLaterBytesTakeUnreadOnesAlongToTheAnchor(t *testing.T) {
+	silence := func(s *Stream) { s.onSilence(); s.policy.beat.Stop() }
 	for name, c := range map[string]struct {
+		kind string
 		size int
 		end  func(*Stream)
 	}{
-		"the link is full":      {500_000, func(*Stream) {}},
-		"the anchor was silent": {2000, (*Stream).onSilence},
+		"the link is full":           {"local", 500_000, func(*Stream) {}},
+		"the anchor was silent":      {"local", 2000, silence},
+		"a remote link is full":      {"remote", 100_000, func(*Stream) {}},
+		"a remote anchor was silent": {"remote", 2000, silence},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r, b := newRig(t, "local", nil), noise(1, c.size)
+			r, b := newRig(t, c.kind, nil), noise(1, c.size)
 			putOnLink(t, r, b[:1000])
 			s := r.ends[1]
 			require.NoError(t, expect(s, b[:10]))

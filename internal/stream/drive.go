@@ -94,11 +94,7 @@ func (s *Stream) carryOut(actions move.Actions) {
 		case move.StopWrites:
 			s.leg.StopWrites()
 		case move.SendDown:
-			down := link.Note{Kind: link.NoteDown, Offset: uint64(s.downReason())}
-			if s.machine.Out.TakesBack {
-				down.Data[0] = 1
-			}
-			s.leg.PostNote(down)
+			s.leg.PostNote(link.Down(uint64(s.downReason()), s.machine.Out.TakesBack))
 		case move.Fetch:
 			s.leg.Fetch(s.machine.Out.Raw)
 		case move.SendBack:

@@ -7,6 +7,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // This file chooses among the moves that the machine allows. No choice here can change a
@@ -17,6 +18,9 @@ const (
 	// firewalls and NAT see the connection live. Then up to beatLen bytes take the anchor.
 	maxSilence = time.Second
 	beatLen    = 16 << 10
+
+	// The kernel takes so much of what goes back, unless the host's limits have been lowered.
+	sureRoom = sdp.MaxUnasked + beatLen
 
 	// Writes that are further apart than this would not pay for a run's notes.
 	maxWriteGap = 250 * time.Millisecond
@@ -229,25 +233,28 @@ func (s *Stream) rise() bool {
 	return true
 }
 
-// onSilence takes mu itself.
+// onSilence takes mu itself. If bytes may be unread, it leaves the end of the run to the next Write,
+// which can take them along. A remote run must end anyway, once its reader has had time to recall them.
 func (s *Stream) onSilence() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.machine.Out.Phase != move.OnLink {
 		return
 	}
+	overdue := s.remote && s.policy.beating
 	s.policy.beating = true
-	// If bytes are unread, the next Write ends the run, so that it can take them along.
-	if s.leg.StopWrites(); s.remote || s.machine.Out.Raw || s.leg.Backlog() == 0 {
+	if s.leg.StopWrites(); overdue || s.machine.Out.Raw || s.leg.Backlog() == 0 {
 		s.feed(move.Leave, 0)
 		s.review()
+	} else if s.remote {
+		s.policy.beat.Reset(s.answerWait())
 	}
 }
 
-// giveWay ends our run for a Write that the link has refused, and that has more bytes. Those
-// would keep the run's unread ones from ever going back, so these go first if the kernel has
-// plenty of room. No other end of a run may do that: a reader that had taken them meanwhile
-// could exit with their repeats unread, and so reset us.
+// giveWay ends our run for a Write that goes on with the anchor. Its bytes would keep the run's
+// unread ones from ever going back, so those go first if the kernel has room. No other end
+// of a run may do that: a reader that had taken them meanwhile could exit with their repeats
+// unread, and so reset us.
 func (s *Stream) giveWay() {
 	if s.machine.Out.Phase != move.OnLink {
 		return
@@ -255,12 +262,23 @@ func (s *Stream) giveWay() {
 	if !s.policy.beating {
 		s.history.sending = tcp
 	}
-	if backlog := s.leg.Backlog(); backlog > 0 && !s.remote && s.interrupted(&s.writing) == nil && s.socket.hasRoomFor(2*backlog) {
-		s.feed(move.Retract, 0)
-	} else {
-		s.feed(move.Leave, 0)
+	backlog, how := s.leg.Backlog(), move.Leave
+	if s.remote {
+		backlog = sdp.MaxUnasked
 	}
+	if backlog > 0 && s.interrupted(&s.writing) == nil && s.socket.unsent()+backlog <= max(s.socket.widen()/2, sureRoom) {
+		how = move.Retract
+	}
+	s.feed(how, 0)
 	s.review()
+}
+
+// fetchWait is how long a Write waits for a remote reader to hand its unread bytes back.
+func (s *Stream) fetchWait() time.Duration {
+	if s.machine.Out.TakesBack {
+		return s.leg.StallAfter() // it has not asked for that, and may be stopped
+	}
+	return s.answerWait()
 }
 
 // leave ends our run for longer than a beat.

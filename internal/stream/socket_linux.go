@@ -202,10 +202,22 @@ func (s socket) changesBytes() (changes bool) {
 	return changes
 }
 
-// hasRoomFor reports whether the send buffer is large enough for n more bytes as it is.
-func (s socket) hasRoomFor(n int) bool {
-	size, _ := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) })
-	return s.unsent()+n <= size
+// wideBuffer is the most that any user may give a send buffer, with the host's usual limits.
+const wideBuffer = 416 << 10
+
+// widen grows the send buffer as traffic would have, so that bytes which leave a link cost no slack.
+// It does nothing if the program has set the size, or before Linux 5.14. It returns the size before.
+func (s socket) widen() (size int) {
+	_ = s.Control(func(number uintptr) {
+		fd := int(number)
+		size, _ = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+		locks, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
+		if err == nil && size < wideBuffer && locks&unix.SOCK_SNDBUF_LOCK == 0 {
+			setSendBuffer(fd, wideBuffer/2)
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
+		}
+	})
+	return size
 }
 
 // growSendBuffer makes room for n more bytes, as far as the host allows.

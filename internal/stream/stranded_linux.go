@@ -49,7 +49,8 @@ func (s *Stream) isStranded() bool {
 	m := s.machine
 	// Each Control asks anew.
 	unanswered := m.In.Recall == move.Late || m.In.Recall == move.Asked && s.stranded.timer != nil
-	return s.leg != nil && s.unread > 0 && m.Life == move.Open && !m.Broken && (m.Link != move.Live || unanswered)
+	refused := m.In.Recall == move.Answered && s.unread > m.In.Repeats
+	return s.leg != nil && s.unread > 0 && m.Life == move.Open && !m.Broken && (m.Link != move.Live || unanswered || refused)
 }
 
 // mayRing is false while Control may be changing the program's sets, or a Read would wait.
@@ -153,5 +154,5 @@ func (s *Stream) isPolledNow() bool {
 // isHopeless reports whether a Control that is not the first is to say that the descriptor lacks bytes.
 func (s *Stream) isHopeless() bool {
 	st := &s.stranded
-	return st.timer != nil && s.machine.In.Before == 0 && time.Since(st.since) >= hopelessAfter && s.exposure.controlledAt.After(st.since)
+	return st.timer != nil && time.Since(st.since) >= hopelessAfter && s.exposure.controlledAt.After(st.since) && s.socket.waiting() == 0
 }

@@ -211,7 +211,7 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 	s.review()
 	if left && !complete {
 		s.giveWay()
-	} else if left && (s.remote || s.machine.Out.Raw) {
+	} else if left && (s.remote && !s.policy.beating || s.machine.Out.Raw) {
 		s.leave()
 	}
 	for impatientAt := (time.Time{}); ; s.review() {
@@ -234,7 +234,7 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 		case phase == move.OnLink && empty:
 			return route{done: true}, nil
 		case phase == move.OnLink && s.policy.oneWay:
-			s.leave()
+			s.giveWay()
 		case phase == move.OnLink, phase == move.OnAnchor && !empty && s.rise():
 			return route{leg: s.leg, raw: m.Out.Raw}, nil
 		case phase == move.OnAnchor && !empty && s.awaitInvitation():
@@ -245,7 +245,7 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 		case phase != move.Fetching:
 			s.await(s.writing.at)
 		case impatientAt.IsZero():
-			impatientAt = time.Now().Add(s.answerWait())
+			impatientAt = time.Now().Add(s.fetchWait())
 		case time.Now().Before(impatientAt):
 			s.await(earlier(impatientAt, s.writing.at))
 		default:

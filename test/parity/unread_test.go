@@ -154,7 +154,7 @@ func TestHeirGetsABacklog(t *testing.T) {
 		out, in := leaveUnread(t, network, a, b)
 		size := 1 << 20
 		if network == testenv.AnchoredRDMA {
-			size = 16_000 // a writer there leaves a full link's bytes behind
+			size = 40_000 // enough Writes to leave the link, and few enough bytes for the kernel's slack
 		}
 		require.NoError(t, testnet.Do(t, func() error { return out.Send(b, size, 1000) }))
 		heir, err := handOn()
