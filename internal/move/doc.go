@@ -15,7 +15,10 @@
 //	writer: Back     "The run's last N bytes come again there."
 //	writer: Yield    "My kernel has them, so you may drop yours."
 //
-// A raw reader's program may read its descriptor at any time, and says so in Ready. Down
+// A Down can count as a Recall. A Write that goes on with the anchor asks for that, as the run's
+// unread bytes could not go back behind its own.
+//
+// A raw reader's program may read its descriptor at any time, and says so in Ready. Each Down
 // then counts as a Recall, so the anchor never has anything behind bytes that are unread.
 // A Write to such a reader returns only once its bytes are read or on the anchor. The link lets
 // either the reader or the writer have each byte, so the reader drops the rest at Down.
@@ -52,22 +55,23 @@
 // where TCP's could, that a program's own epoll wakes, that a raw reader's anchor skips
 // no byte, and that nothing is stuck or kept.
 //
-// It covers 16.9 million states, within these bounds. An ending is a Close or an exit, a use
-// is one of the descriptor or a Write that times out, and a fault ends the link.
+// It covers 23.6 million states, within these bounds. An ending is a Close or an exit, a use
+// is one of the descriptor or a Write that times out, and a fault ends the link. A recall is the
+// reader's, and one after a plus sign a Down that counts as such.
 //
 //	link    bytes  runs  recalls  uses    endings  faults  links  million states
-//	local   3      3     1                1               1      1.0
-//	local   2      1     1        1       2               1      1.0
-//	local   1 + 1  2                      1               1      0.8
+//	local   3      3     1 + 1            1               1      2.3
+//	local   2      1     1 + 1    1       2               1      1.3
+//	local   1 + 1  2     0 + 1            1               1      1.6
 //	raw     2      2     1        1       1               1      1.0
 //	remote  3      3                      1       1       1      2.2
-//	remote  2      1     1                2       1       1      3.0
+//	remote  2      1     1 + 1            2       1       1      4.8
 //	remote  1      1     1        1       2       1       1      4.7
-//	remote  2      2                      1       1       2      0.6
+//	remote  2      2     0 + 1            1       1       2      3.0
 //	remote  1 + 1  1                      1       1       1      2.7
 //
 // Three cases end in a reset where TCP might have gone on: an heir's bytes cannot go back,
 // a process exits while repeats of bytes that it has read are on their way, or it exits
 // while a failed link's bytes are owed. Bytes that are unread when their link fails cannot
-// go back, so package stream wakes the program's epoll itself, or gives the event Stranded.
+// go back, so package stream wakes the program itself, or gives the event Stranded.
 package move
