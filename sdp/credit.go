@@ -28,15 +28,20 @@ type window struct {
 	// The credits that each end keeps back for notes.
 	kept, peerKept int
 
-	full int // the credit that we offer when no buffer is in use
+	full, peerFull int // the credit that each end offers when no buffer is in use
 }
 
 func newWindow(ours, theirs uint16) window {
-	return window{limit: uint32(theirs), granted: uint32(ours), full: int(ours)}
+	return window{limit: uint32(theirs), granted: uint32(ours), full: int(ours), peerFull: int(theirs)}
 }
 
 func (w *window) credits() int     { return int(int32(w.limit-w.sent)) - w.kept }
 func (w *window) peerCredits() int { return int(int32(w.granted-w.received)) - w.peerKept }
+
+// peerHasReleased reports whether the peer has had message seq, and held none when it last spoke.
+func (w *window) peerHasReleased(seq uint32) bool {
+	return int32(w.acked-seq) >= 0 && int(w.limit-w.acked) >= w.peerFull
+}
 
 // stamp numbers the next message and lets it offer up to offer buffers. A grant
 // is never taken back.

@@ -10,9 +10,9 @@ const (
 	// maxFetched is more than the buffers of any link hold.
 	maxFetched = 16 << 20
 
-	// MaxUnasked is the most that a remote reader returns if it has sent no recall. If it has more it
+	// maxUnasked is the most that a remote reader returns if it has sent no recall. If it has more it
 	// returns none, as the peer's kernel may have no room for them.
-	MaxUnasked = 256 << 10
+	maxUnasked = 256 << 10
 )
 
 // fetching brings the bytes that the peer has not read back to their writer. On shared
@@ -20,6 +20,7 @@ const (
 // in Return messages whose first byte is 1 if another follows.
 type fetching struct {
 	asked, complete bool
+	forgone         bool // we have answered the recall without those bytes
 	fetched         []byte
 
 	mayReturn int // so many bytes for one Fetch, after our recall or a Down that counts as one
@@ -32,7 +33,7 @@ func (k *Leg) Fetch(raw bool) {
 	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	a.fetched, a.complete = nil, a.remote == nil
+	a.fetched, a.complete, a.forgone = nil, a.remote == nil, false
 	if w, ok := c.link.(link.ReadTracker); ok {
 		a.fetched = c.takeBack(w, raw)
 	} else if a.remote != nil && !c.ending.gone {
@@ -52,6 +53,12 @@ func (k *Leg) Fetched() (bytes []byte, complete bool) {
 	}
 	bytes, a.fetched = a.fetched, nil
 	return bytes, true
+}
+
+// forgoFetch comes before a Yield, which no Fetch may follow.
+func (c *Conn) forgoFetch() {
+	c.anchored.fetched, c.anchored.forgone = nil, true
+	c.out.pending &^= pendingFetch
 }
 
 // takeBack reads our own ring backwards. The peer can have garbled it, which harms only
@@ -116,6 +123,10 @@ func (c *Conn) receiveReturn(body []byte) error {
 	a := c.anchored
 	if !a.asked || len(body) == 0 {
 		return unexpected("Return")
+	}
+	if a.forgone {
+		a.asked = body[0] != 0
+		return nil
 	}
 	limit := min(c.count.BytesSent, maxFetched)
 	if n := uint64(len(a.fetched) + len(body) - 1); n > limit {

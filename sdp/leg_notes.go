@@ -96,6 +96,9 @@ func (k *Leg) PostNote(n link.Note) {
 	case len(a.queue) == maxNotes:
 		c.fail(violation("count of answers that it gives no credit for", maxNotes+1, maxNotes))
 	default:
+		if n.Kind == link.NoteYield {
+			c.forgoFetch()
+		}
 		a.queue = append(a.queue, n)
 		c.out.pending |= pendingNotes
 	}
@@ -224,10 +227,10 @@ func (c *Conn) receiveAnchored(id mid, body []byte) error {
 		c.watchUnread()
 	case link.NoteDown:
 		if c.wake(&c.reader); n.Data[0] != 0 {
-			a.mayReturn = max(a.mayReturn, MaxUnasked)
+			a.mayReturn = max(a.mayReturn, maxUnasked)
 		}
 	case link.NoteBack, link.NoteYield:
-		a.reply = nil
+		a.reply, a.mayReturn = nil, 0
 		c.out.pending &^= pendingReturn
 	}
 	a.announce()

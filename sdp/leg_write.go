@@ -26,6 +26,7 @@ type legWriting struct {
 	writing bool // one is under way
 
 	receipts  []receipt // oldest first
+	lastData  uint32    // the seq of the last message with bytes
 	delivered uint64    // bytes that the peer's host is known to have
 	uncertain []byte    // the rest of them, once the link has ended
 
@@ -172,7 +173,7 @@ func (c *Conn) confirm(p []byte) {
 func (c *Conn) noteSent() {
 	if a := c.anchored; a.remote != nil && !c.ending.gone {
 		c.countReceipts()
-		a.receipts = append(a.receipts, receipt{c.win.sent, c.count.BytesSent})
+		a.lastData, a.receipts = c.win.sent, append(a.receipts, receipt{c.win.sent, c.count.BytesSent})
 	}
 }
 
@@ -219,18 +220,19 @@ func (c *Conn) progress() uint64 {
 	return uint64(c.win.limit) + c.count.BytesSent
 }
 
-// Backlog is the most that the peer's program may not have read of the link's bytes. Only on
-// shared memory, and between Writes, is that less than any link holds.
+// Backlog counts the link's bytes that the peer's program has not read. For a remote peer it is
+// zero if that is known, and otherwise the most that it would return unasked.
 func (k *Leg) Backlog() int {
 	c := &k.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	w, ok := c.link.(link.ReadTracker)
-	if !ok || k.a.writing {
-		return maxFetched
+	if w, ok := c.link.(link.ReadTracker); ok {
+		mark, _ := w.PeerMark()
+		return int(min(c.count.BytesSent-mark.Read, maxFetched))
+	} else if c.win.peerHasReleased(k.a.lastData) {
+		return 0
 	}
-	mark, _ := w.PeerMark()
-	return int(min(c.count.BytesSent-mark.Read, maxFetched))
+	return maxUnasked
 }
 
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.

@@ -185,8 +185,10 @@ func (s *step) takeNote(e Event) {
 	case e.Kind == GotBack && r.Recalling() && s.Remote && !r.Unsure:
 		// Likewise, and their header has said the same.
 	case e.Kind == GotDown && r.Phase == InRun:
-		if r.Raw || e.N != 0 {
-			r.Recall = max(r.Recall, Asked)
+		if r.Recall == NotAsked && r.Raw {
+			r.Recall = Asked
+		} else if r.Recall == NotAsked && e.N != 0 {
+			r.Recall = Late // we have not asked, so no Read is to wait
 		}
 		// All of the run's bytes were confirmed, so only those that go back can come again.
 		r.Phase, r.Unsure = RunOver, r.Unsure && r.Recalling()

@@ -2,7 +2,6 @@ package stream
 
 import (
 	"net"
-	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -74,7 +73,7 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 	before := s.watchTaking()
 	s.mu.Unlock()
 	defer func() {
-		if tookAhead := s.endControl(reflect.ValueOf(f).Pointer(), surveys, before); tookAhead || hopeless {
+		if tookAhead := s.endControl(surveys, before); tookAhead || hopeless {
 			err = errUnreadInLink
 		}
 	}()
@@ -118,8 +117,9 @@ func (s *Stream) prepareControl() {
 
 // A taking is what the program had taken from the anchor before a Control.
 type taking struct {
-	endAhead bool // not the peer's FIN, which may come behind a run
-	read     uint64
+	endAhead    bool // not the peer's FIN, which may come behind a run
+	read        uint64
+	countsPeeks bool
 }
 
 // watchTaking comes before a callback that could take what the anchor has behind the link's bytes.
@@ -128,11 +128,13 @@ func (s *Stream) watchTaking() taking {
 	if s.machine.In.Plain() {
 		return taking{}
 	}
-	if s.unread > 0 && !s.in.peeksCounted && s.socket.waiting() > s.machine.In.Before && s.rmu.TryLock() {
-		s.in.peeksCounted = s.socket.countPeeks()
+	before := taking{endAhead: !s.socket.endTaken(), read: s.in.read.Load()}
+	if s.unread > 0 && s.machine.In.Before == 0 && s.socket.waiting() > 0 && s.rmu.TryLock() {
+		before.countsPeeks = s.socket.countPeeks()
+		s.in.peeksCounted = s.in.peeksCounted || before.countsPeeks
 		s.rmu.Unlock()
 	}
-	return taking{!s.socket.endTaken(), s.in.read.Load()}
+	return before
 }
 
 // stopCountingPeeks comes before any of our own.
@@ -159,8 +161,8 @@ func (s *Stream) readAhead(before taking) bool {
 	return before.endAhead && undisturbed && s.unread > 0 && in.Repeats == 0 && !s.in.shut && s.socket.endTaken()
 }
 
-// endControl follows a callback with that code, and reports whether it got bytes out of turn.
-func (s *Stream) endControl(code uintptr, surveys bool, before taking) (tookAhead bool) {
+// endControl follows a callback, and reports whether it got bytes out of turn.
+func (s *Stream) endControl(surveys bool, before taking) (tookAhead bool) {
 	now := time.Now()
 	if surveys {
 		surveyIfQuick(now)
@@ -168,11 +170,9 @@ func (s *Stream) endControl(code uintptr, surveys bool, before taking) (tookAhea
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	e := &s.exposure
-	s.stopCountingPeeks()
-	tookAhead, s.in.peekedAhead = s.in.peekedAhead, false
-	// If the same callback comes again, only the survey looks for a copy.
-	if code != e.callback {
-		e.callback, e.mayBeCopied, e.copyableAt = code, true, now
+	if before.countsPeeks {
+		s.stopCountingPeeks()
+		tookAhead, s.in.peekedAhead = s.in.peekedAhead, false
 	}
 	if s.doubt(now); s.leg != nil && s.machine.Life == move.Open {
 		s.checkBypass()

@@ -22,10 +22,8 @@ type exposure struct {
 	pinned  bool // the stream stays on the anchor for good
 	polled  bool // so does its receiving direction, as the program has waited for the socket itself
 
-	// Until a survey has followed copyableAt, each Write first looks for bytes that came through a copy.
+	// Until a survey has followed the last Control, each Write first looks for bytes that came through a copy.
 	mayBeCopied bool
-	copyableAt  time.Time
-	callback    uintptr // the code of the last Control's
 
 	habit habit
 
@@ -33,7 +31,8 @@ type exposure struct {
 	doubtedAt              time.Time // no run is invited without a later survey
 	following              bool      // one is to follow a Control
 
-	controls, detaching int // calls that are under way
+	controls, detaching int  // calls that are under way
+	rawWriting          bool // likewise
 
 	peerWatches bool // the peer's program may have had its own
 
@@ -72,6 +71,7 @@ func (s *Stream) lendDescriptor() syscall.RawConn {
 
 // checkOptions follows the settings of the socket that a link would not honour.
 func (s *Stream) checkOptions() {
+	s.stopCountingPeeks() // another Control's
 	if !s.exposure.pinned && s.socket.changesBytes() {
 		s.pin()
 	}
@@ -192,6 +192,7 @@ func (s *Stream) beginRawWrite() (syscall.RawConn, error) {
 		ready := func() bool { return o.Phase == move.OnAnchor || o.Phase == move.Left }
 		if s.awaitUntil(s.answerWait(), ready) {
 			s.feed(move.Pass, 0)
+			s.exposure.rawWriting = true
 			return raw, nil
 		}
 	}
@@ -200,7 +201,7 @@ func (s *Stream) beginRawWrite() (syscall.RawConn, error) {
 func (s *Stream) endRawWrite() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.leg != nil && s.machine.Life == move.Open {
+	if s.exposure.rawWriting = false; s.leg != nil && s.machine.Life == move.Open {
 		s.checkOffsets()
 	}
 	s.feed(move.Passed, 0)

@@ -9,8 +9,8 @@
 //
 // # Locks
 //
-// In order: rmu (a whole Read), wmu (a whole Write), mu, and then the engine's locks, the
-// set of watched anchors or the list of pollers. Only the first two are held while waiting. Whoever holds
+// In order: rmu (a whole Read), wmu (a whole Write), mu, and then the engine's locks or
+// the set of watched anchors. Only the first two are held while waiting. Whoever holds
 // mu may try for rmu: the tasks that drop bytes are for its holder alone, and a Read
 // that was in the way does them as it ends. The engine calls back on a new goroutine.
 //

@@ -7,7 +7,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/link"
 	"github.com/sdpnet/sdpnet/internal/move"
-	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // This file chooses among the moves that the machine allows. No choice here can change a
@@ -18,9 +17,6 @@ const (
 	// firewalls and NAT see the connection live. Then up to beatLen bytes take the anchor.
 	maxSilence = time.Second
 	beatLen    = 16 << 10
-
-	// The kernel takes so much of what goes back, unless the host's limits have been lowered.
-	sureRoom = sdp.MaxUnasked + beatLen
 
 	// Writes that are further apart than this would not pay for a run's notes.
 	maxWriteGap = 250 * time.Millisecond
@@ -60,6 +56,8 @@ type policy struct {
 	lastOnAnchor time.Time // of our Writes
 	beat         *time.Timer
 	beating      bool // the last run has ended only for the anchor's sake
+
+	progressAtWait uint64 // the reader's, at the last awaitDrain
 
 	score  int  // under wmu
 	oneWay bool // likewise
@@ -135,7 +133,7 @@ func (s *Stream) invite() bool {
 	if s.keepsToAnchor() || !s.wantsRun() {
 		return false
 	}
-	if s.mayBePolled() {
+	if s.checkCopied(); s.mayBePolled() {
 		return false
 	}
 	ready := link.Note{Kind: link.NoteReady}
@@ -207,8 +205,8 @@ func (s *Stream) rise() bool {
 	if s.lockstep.pauses() || s.machine.Out.Raw && s.isWary() {
 		return false
 	}
-	if s.machine.Out.Raw && s.socket.unsent() > beatLen {
-		return false // the kernel must have room for what goes back
+	if s.isClogged() {
+		return false
 	}
 	if s.checkOffsets(); !s.machine.MayRise() {
 		return false
@@ -230,90 +228,6 @@ func (s *Stream) rise() bool {
 	s.socket.ackAtOnce()
 	s.recordUp(&s.history.sending)
 	s.feed(move.Rose, 0)
-	return true
-}
-
-// onSilence takes mu itself. If bytes may be unread, it leaves the end of the run to the next Write,
-// which can take them along. A remote run must end anyway, once its reader has had time to recall them.
-func (s *Stream) onSilence() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.machine.Out.Phase != move.OnLink {
-		return
-	}
-	overdue := s.remote && s.policy.beating
-	s.policy.beating = true
-	if s.leg.StopWrites(); overdue || s.machine.Out.Raw || s.leg.Backlog() == 0 {
-		s.feed(move.Leave, 0)
-		s.review()
-	} else if s.remote {
-		s.policy.beat.Reset(s.answerWait())
-	}
-}
-
-// giveWay ends our run for a Write that goes on with the anchor. Its bytes would keep the run's
-// unread ones from ever going back, so those go first if the kernel has room. No other end
-// of a run may do that: a reader that had taken them meanwhile could exit with their repeats
-// unread, and so reset us.
-func (s *Stream) giveWay() {
-	if s.machine.Out.Phase != move.OnLink {
-		return
-	}
-	if !s.policy.beating {
-		s.history.sending = tcp
-	}
-	backlog, how := s.leg.Backlog(), move.Leave
-	if s.remote {
-		backlog = sdp.MaxUnasked
-	}
-	if backlog > 0 && s.interrupted(&s.writing) == nil && s.socket.unsent()+backlog <= max(s.socket.widen()/2, sureRoom) {
-		how = move.Retract
-	}
-	s.feed(how, 0)
-	s.review()
-}
-
-// fetchWait is how long a Write waits for a remote reader to hand its unread bytes back.
-func (s *Stream) fetchWait() time.Duration {
-	if s.machine.Out.TakesBack {
-		return s.leg.StallAfter() // it has not asked for that, and may be stopped
-	}
-	return s.answerWait()
-}
-
-// leave ends our run for longer than a beat.
-func (s *Stream) leave() {
-	if s.machine.Out.Phase == move.OnLink {
-		s.history.sending = tcp
-		s.feed(move.Leave, 0)
-		s.review()
-	}
-}
-
-// anchorLimit is how much a Write gives the anchor before it looks for the link again.
-func (s *Stream) anchorLimit() int {
-	if s.policy.beating || s.machine.MayRise() && time.Since(s.policy.lastOnAnchor) >= maxWriteGap {
-		return beatLen
-	}
-	return anchorStep
-}
-
-// awaitInvitation holds a Write back after a beat, while the reader gets through the
-// last run. A writer that is faster than its reader would otherwise fill the anchor each
-// time. It reports whether it has waited.
-func (s *Stream) awaitInvitation() bool {
-	p := &s.policy
-	if !p.beating || s.machine.Link != move.Live || time.Since(p.lastOnAnchor) >= maxWriteGap {
-		return false
-	}
-	leg := s.leg
-	before := leg.Progress()
-	if s.machine.Out.Permit == move.Uninvited {
-		s.await(earlier(time.Now().Add(leg.StallAfter()), s.writing.at))
-	}
-	if leg.Progress() == before {
-		p.beating = false
-	}
 	return true
 }
 

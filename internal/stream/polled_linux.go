@@ -32,7 +32,7 @@ func (s *Stream) checkCopied() {
 		s.checkBypass()
 		s.pin()
 	case !e.mayBeCopied:
-	case last.began.After(e.copyableAt):
+	case last.began.After(e.controlledAt):
 		s.checkBypass()
 		e.mayBeCopied = false
 		s.publishSending()
@@ -49,7 +49,7 @@ func (s *Stream) mayBePolled() bool {
 		return e.polled
 	}
 	last := lastSurvey()
-	if s.checkCopied(); len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
+	if len(last.inodes) > 0 && last.inodes[s.socket.inode()] {
 		s.markPolled()
 		return true
 	}
@@ -66,10 +66,10 @@ func (s *Stream) mayBePolled() bool {
 func (s *Stream) doubt(controlEnded time.Time) {
 	e := &s.exposure
 	delay := followAfter
-	if controlEnded.Sub(e.controlledAt) < rareControl {
+	if controlEnded.Sub(e.controlledAt) < shortPatience/2 {
 		delay = shortPatience
 	}
-	if e.controlledAt = controlEnded; s.leg == nil || len(lastSurvey().EpollSets) > 0 {
+	if e.controlledAt, e.mayBeCopied = controlEnded, !e.pinned && !e.raw; s.leg == nil || len(lastSurvey().EpollSets) > 0 {
 		e.doubtedAt = controlEnded
 	}
 	if s.leg != nil && !e.pinned && !e.following {
@@ -80,16 +80,15 @@ func (s *Stream) doubt(controlEnded time.Time) {
 
 // followControl takes mu itself.
 func (s *Stream) followControl() {
-	s.mu.Lock()
-	s.exposure.following = false
-	since := time.Now().Add(-followAfter / 2)
-	if s.exposure.controlledAt.After(since) {
-		since = s.exposure.controlledAt
-	}
-	s.mu.Unlock()
-	awaitSurvey(since)
+	since := time.Now()
+	awaitSurvey(since.Add(-followAfter / 2))
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	e := &s.exposure
+	e.following = s.machine.Life == move.Open && !e.pinned && e.controlledAt.After(since.Add(-followAfter/2))
+	if e.following {
+		time.AfterFunc(shortPatience, s.followControl)
+	}
 	if s.machine.Life == move.Open {
 		s.checkPolled()
 	}

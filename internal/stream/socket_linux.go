@@ -205,19 +205,31 @@ func (s socket) changesBytes() (changes bool) {
 // wideBuffer is the most that any user may give a send buffer, with the host's usual limits.
 const wideBuffer = 416 << 10
 
+func (s socket) sendBuffer() int {
+	size, _ := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) })
+	return size
+}
+
 // widen grows the send buffer as traffic would have, so that bytes which leave a link cost no slack.
-// It does nothing if the program has set the size, or before Linux 5.14. It returns the size before.
-func (s socket) widen() (size int) {
-	_ = s.Control(func(number uintptr) {
-		fd := int(number)
-		size, _ = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-		locks, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
-		if err == nil && size < wideBuffer && locks&unix.SOCK_SNDBUF_LOCK == 0 {
-			setSendBuffer(fd, wideBuffer/2)
-			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
+// It does nothing if the program has set the size, or before Linux 5.14.
+func (s socket) widen() {
+	_ = s.Control(func(fd uintptr) {
+		locks, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK)
+		if err == nil && locks&unix.SOCK_SNDBUF_LOCK == 0 && s.sendBuffer() < wideBuffer {
+			setSendBuffer(int(fd), wideBuffer/2)
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
 		}
 	})
-	return size
+}
+
+// canHold reports whether the kernel would take n more bytes, if need be by withRoom. It needs
+// some of the buffer for itself.
+func (s socket) canHold(n int) (can bool) {
+	try := func() { can = s.unsent()+n <= s.sendBuffer()/4*3 }
+	if try(); !can {
+		s.withRoom(n, try)
+	}
+	return can
 }
 
 // growSendBuffer makes room for n more bytes, as far as the host allows.
@@ -231,14 +243,14 @@ func (s socket) growSendBuffer(n int) {
 func (s socket) withRoom(n int, f func()) {
 	_ = s.Control(func(number uintptr) {
 		fd := int(number)
-		size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+		size := s.sendBuffer()
 		locks, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
 		s.growSendBuffer(n)
 		if limit, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT); unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32) == nil {
 			defer func() { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, limit) }()
 		}
 		f()
-		if grown, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); err != nil || grown == size {
+		if err != nil || s.sendBuffer() == size {
 			return
 		}
 		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size/2) != nil {

@@ -32,7 +32,9 @@ func (socket) hasTaken(uint64) bool        { return false }
 func (socket) pastUrgent(func())           {}
 func (socket) readShut() bool              { return false }
 func (socket) changesBytes() bool          { return false }
-func (socket) widen() int                  { return 0 }
+func (socket) widen()                      {}
+func (socket) sendBuffer() int             { return 0 }
+func (socket) canHold(int) bool            { return false }
 func (socket) growSendBuffer(int)          {}
 func (socket) withRoom(int, func())        {}
 func (socket) ackAtOnce()                  {}

@@ -136,6 +136,8 @@ func (s *Stream) watchPolling() {
 	case failed && time.Since(st.pollingSince) >= hopelessAfter:
 		s.hold(errStranded)
 		s.feed(move.Stranded, 0)
+	case s.exposure.controls > 1 || s.exposure.rawWriting:
+		// Another callback would meet the stand-in.
 	case failed || time.Since(st.began) >= stoppedAfter:
 		st.announced, s.out.diverted = true, true
 		_ = host.Control(s.socket, host.FeignInput) // the next look tries again

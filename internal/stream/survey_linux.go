@@ -129,20 +129,29 @@ func awaitSurvey(since time.Time) {
 // Looks at the process's threads take one part in pollersShare of a processor.
 const pollersShare = 100
 
+type pollersLook struct {
+	renewAt time.Time
+	found   map[uint64][]host.Poller
+	err     error
+}
+
 var pollers struct {
-	sync.Mutex // taken after Stream.mu
-	renewAt    time.Time
-	found      map[uint64][]host.Poller
-	err        error
+	last       atomic.Pointer[pollersLook] // or nil
+	sync.Mutex                             // held for a look, and never waited for
 }
 
 // pollersOf returns the threads that waited for a socket in poll or select at the last look.
 func pollersOf(inode uint64) ([]host.Poller, error) {
-	pollers.Lock()
-	defer pollers.Unlock()
-	if time.Now().After(pollers.renewAt) {
-		cost := costOf(func() { pollers.found, pollers.err = host.Pollers() })
-		pollers.renewAt = time.Now().Add(pollersShare * cost)
+	last := pollers.last.Load()
+	if (last == nil || time.Now().After(last.renewAt)) && pollers.TryLock() {
+		defer pollers.Unlock()
+		last = new(pollersLook)
+		cost := costOf(func() { last.found, last.err = host.Pollers() })
+		last.renewAt = time.Now().Add(pollersShare * cost)
+		pollers.last.Store(last)
 	}
-	return pollers.found[inode], pollers.err
+	if last == nil {
+		return nil, nil
+	}
+	return last.found[inode], last.err
 }

@@ -58,7 +58,7 @@ func (s *Stream) sightAnchor() sighting {
 	if s.ending.reset {
 		return sighting{ended: true}
 	}
-	if s.machine.In.Before > 0 {
+	if s.stopCountingPeeks(); s.machine.In.Before > 0 {
 		s.countForeignReads()
 	}
 	n, err := s.socket.count()

@@ -237,7 +237,7 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 			s.giveWay()
 		case phase == move.OnLink, phase == move.OnAnchor && !empty && s.rise():
 			return route{leg: s.leg, raw: m.Out.Raw}, nil
-		case phase == move.OnAnchor && !empty && s.awaitInvitation():
+		case phase == move.OnAnchor && !empty && (s.awaitInvitation() || s.awaitDrain()):
 		case phase == move.OnAnchor, phase == move.Left:
 			s.out.uncertain = 0
 			s.feed(move.Pass, 0)
@@ -257,7 +257,9 @@ func (s *Stream) chooseRoute(complete, left, empty bool) (route, error) {
 // refuse ends a Write that may go no further. What the link has taken counts as written.
 func (s *Stream) refuse(complete bool, stop error) (route, error) {
 	s.out.uncertain = 0
-	s.feed(move.Abandoned, 0)
+	if s.feed(move.Abandoned, 0); s.machine.Out.Phase == move.Fetching && s.machine.Out.TakesBack {
+		s.feed(move.Impatient, 0) // no later bytes are to follow those
+	}
 	switch {
 	case complete:
 		return route{done: true}, nil
