@@ -15,9 +15,9 @@ const (
 	// One that comes no sooner than this after the last is worth a survey of its own.
 	rareControl = 100 * time.Millisecond
 
-	// Control is a habit once it has followed fewer than habitGap other calls habitRun times in a
-	// row, and until as many come without it. The stream receives by TCP meanwhile: the program
-	// may be looking for bytes before each Read, and would keep sending them back to the anchor.
+	// A Control that ends with bytes waiting may have looked for them. That is a habit once it has
+	// followed fewer than habitGap other calls habitRun times in a row, and until as many come
+	// without it. The stream receives by TCP meanwhile.
 	habitGap = 16
 	habitRun = 8
 )
@@ -25,7 +25,7 @@ const (
 // habit is under mu, but for the atomic.
 type habit struct {
 	anchorCalls atomic.Uint64 // Reads and Writes
-	calls       uint64        // on either path, at the last Control
+	calls       uint64        // on either path, at the last such Control
 	run         int
 }
 
@@ -65,7 +65,7 @@ func (s *Stream) RawControl(f func(fd uintptr)) (err error) {
 	raw := s.lendDescriptor()
 	s.exposure.controls++
 	s.publish(s.machine)
-	if s.countControl(); s.leg != nil {
+	if s.leg != nil {
 		s.prepareControl()
 	}
 	inRun, hopeless := !s.machine.In.Plain(), s.isHopeless()
@@ -179,6 +179,9 @@ func (s *Stream) endControl(surveys bool, before taking) (tookAhead bool) {
 		s.checkOptions()
 		tookAhead = s.readAhead(before) || tookAhead
 		s.checkPolled()
+	}
+	if s.machine.Life == move.Open && (s.unread > 0 || s.socket.waiting() > 0) {
+		s.countControl()
 	}
 	e.controls--
 	e.lent = true

@@ -19,7 +19,11 @@ func TestControlBeforeEachReadReceivesByTCPWhileThatLasts(t *testing.T) {
 	r.moveUp(t)
 	s := r.ends[1]
 	look := func() {
-		require.NoError(t, errors.Join(s.RawControl(func(uintptr) {}), r.exchange()))
+		require.NoError(t, send(r.ends[0], []byte{1}, 0, 1))
+		for found := false; !found; {
+			require.NoError(t, s.RawControl(func(uintptr) { found = host.Readable(s.socket) }))
+		}
+		require.NoError(t, expect(s, []byte{1}))
 	}
 	eventually(t, "the habit", func() bool { look(); return errors.Is(s.Status().Why, errHabit) && state(s).In.Plain() })
 	before := s.Status().Paths[config.TCP].Received
@@ -60,4 +64,30 @@ func TestControlSaysThatItsPeekWasOutOfTurn(t *testing.T) {
 	require.NoError(t, s.RawControl(func(uintptr) { require.NoError(t, expect(s, []byte{1})) }))
 	require.NoError(t, errors.Join(s.RawControl(peek), expect(s, []byte{2})))
 	require.NotErrorIs(t, s.Status().Why, errPinned)
+}
+
+func TestPeeksAtBytesAheadOfTheRunAreLeftAlone(t *testing.T) {
+	r := newRig(t, "local", nil)
+	putOnLink(t, r, nil)
+	w, s := r.ends[0], r.ends[1]
+	cause(w, move.Leave)
+	eventually(t, "an invitation", func() bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.review()
+		return s.invite()
+	})
+	eventually(t, "its arrival", func() bool { return state(w).MayRise() })
+	for _, down := range []bool{true, false, true} {
+		w.SetDown(down)
+		require.NoError(t, send(w, []byte{1}, 0, 1))
+	}
+	eventually(t, "both bytes of the anchor", func() bool { return s.socket.waiting() == 2 && s.Unread() == 3 })
+	require.NoError(t, s.RawControl(func(fd uintptr) {
+		for range 2 {
+			n, _, err := unix.Recvfrom(int(fd), make([]byte, 2), unix.MSG_PEEK)
+			require.NoError(t, err)
+			require.Equal(t, 2, n)
+		}
+	}))
 }

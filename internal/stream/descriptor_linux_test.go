@@ -17,6 +17,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/move"
+	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -165,6 +166,23 @@ func TestLaterBytesTakeUnreadOnesAlongToTheAnchor(t *testing.T) {
 			together(t, func() error { return expect(s.anchor, b[10:]) })
 		})
 	}
+}
+
+func TestRemoteReaderKeepsABacklogThatTheKernelMayNotTake(t *testing.T) {
+	r := newRig(t, "remote", func(r *rig) {
+		r.config = func(int) memlink.Config { return memlink.Config{Buffers: 24, RecvSize: 64 << 10, Remote: true} }
+	})
+	r.moveUp(t)
+	cause(r.ends[1], move.Recall) // whose leave to fetch must not outlast it
+	eventually(t, "its answer", func() bool { return state(r.ends[1]).In.Plain() })
+	b := noise(1, 400_000)
+	putOnLink(t, r, b[:300_000])
+	w := r.ends[0]
+	before := w.Status().Paths[config.TCP].Sent
+	w.leg.StopWrites()
+	together(t, func() error { return send(w, b[300_000:], 1, 100_000) })
+	require.LessOrEqual(t, w.Status().Paths[config.TCP].Sent-before, uint64(100_000))
+	together(t, func() error { return expect(r.ends[1], b) })
 }
 
 func TestPeekSeesAcrossRuns(t *testing.T) {

@@ -27,7 +27,7 @@ type Anchor interface {
 type Config struct {
 	Settings *config.Config
 
-	// Socket is the true socket. The stream uses it only once a link is attached.
+	// Socket is the true socket. The stream reads and writes it only once a link is attached.
 	Socket syscall.RawConn
 
 	// Dialed says that this end made the connection.

@@ -164,6 +164,31 @@ func TestHeirGetsABacklog(t *testing.T) {
 	})
 }
 
+func TestHeirOfAReaderThatKeepsFallingBehind(t *testing.T) {
+	onHandoversOfConnections(t, func(t *testing.T, network string, a, b sdpnet.Conn, handOn func() (net.Conn, error)) {
+		var out, in testnet.Stream
+		writer := testnet.Go(func() error { return flood(b, &out) })
+		for range 10 {
+			require.NoError(t, testnet.Do(t, func() error { return in.Receive(a, testenv.Scale(2<<20, 64<<10), 16<<10) }))
+			time.Sleep(5 * time.Millisecond)
+		}
+		heir, err := handOn()
+		if network == testenv.AnchoredRDMA && err != nil {
+			heir = a // more is unread than goes back there
+		} else {
+			require.NoError(t, err)
+		}
+		require.NoError(t, b.SetWriteDeadline(longAgo))
+		stopped := writer.Wait(t)
+		require.NoError(t, b.Close())
+		if network != testenv.AnchoredRDMA {
+			require.ErrorIs(t, stopped, os.ErrDeadlineExceeded)
+			network = "tcp" // which allows no reset
+		}
+		wholeOrError(t, network, heir, in, func() int64 { return out.Offset })
+	})
+}
+
 // wholeOrError reads to the end of a stream. Bytes that cannot leave the link may cost
 // an error, which on TCP they never do. They never cost a hang, or a false end.
 func wholeOrError(t *testing.T, network string, r io.Reader, in testnet.Stream, sent func() int64) {
