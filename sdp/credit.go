@@ -38,9 +38,9 @@ func newWindow(ours, theirs uint16) window {
 func (w *window) credits() int     { return int(int32(w.limit-w.sent)) - w.kept }
 func (w *window) peerCredits() int { return int(int32(w.granted-w.received)) - w.peerKept }
 
-// peerHasReleased reports whether the peer has had message seq, and held none when it last spoke.
-func (w *window) peerHasReleased(seq uint32) bool {
-	return int32(w.acked-seq) >= 0 && int(w.limit-w.acked) >= w.peerFull
+// mayBeHeld is the most of our messages up to seq that the peer may not have released.
+func (w *window) mayBeHeld(seq uint32) int {
+	return max(w.peerFull-int(w.limit-w.acked), 0) + max(int(int32(seq-w.acked)), 0)
 }
 
 // stamp numbers the next message and lets it offer up to offer buffers. A grant

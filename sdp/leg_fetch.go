@@ -6,14 +6,8 @@ import (
 	"github.com/sdpnet/sdpnet/internal/link"
 )
 
-const (
-	// maxFetched is more than the buffers of any link hold.
-	maxFetched = 16 << 20
-
-	// maxUnasked is the most that a remote reader returns if it has sent no recall. If it has more it
-	// returns none, as the peer's kernel may have no room for them.
-	maxUnasked = 256 << 10
-)
+// maxFetched is more than the buffers of any link hold.
+const maxFetched = 16 << 20
 
 // fetching brings the bytes that the peer has not read back to their writer. On shared
 // memory they are still in the writer's ring. A remote reader answers Fetch with a copy,
@@ -23,7 +17,7 @@ type fetching struct {
 	forgone         bool // we have answered the recall without those bytes
 	fetched         []byte
 
-	mayReturn int // so many bytes for one Fetch, after our recall or a Down that counts as one
+	mayReturn bool // our recall, or a Down that counts as one, allows the peer one Fetch
 	reply     []byte
 }
 
@@ -87,14 +81,11 @@ func (c *Conn) takeBack(w link.ReadTracker, raw bool) []byte {
 
 func (c *Conn) receiveFetch() error {
 	a := c.anchored
-	if a.mayReturn == 0 || a.remote == nil {
+	if !a.mayReturn || a.remote == nil {
 		return unexpected("Fetch")
 	}
-	if a.reply = nil; c.unread() <= a.mayReturn {
-		a.reply = make([]byte, c.unread())
-		c.copyUnread(a.reply)
-	}
-	a.mayReturn = 0
+	a.mayReturn, a.reply = false, make([]byte, c.unread())
+	c.copyUnread(a.reply)
 	c.out.pending |= pendingReturn
 	return nil
 }

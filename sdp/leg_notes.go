@@ -141,9 +141,7 @@ func (c *Conn) sendNote(n link.Note) link.Want {
 	confirm := a.remote != nil && ordersBytes(n)
 	c.commit(b, midNote, len(b), confirm)
 	a.ours, c.win.kept = after, after.count()
-	if n.Kind == link.NoteRecall {
-		a.mayReturn = maxFetched
-	}
+	a.mayReturn = a.mayReturn || n.Kind == link.NoteRecall
 	if confirm {
 		c.seal()
 	}
@@ -226,11 +224,10 @@ func (c *Conn) receiveAnchored(id mid, body []byte) error {
 		a.deaf = true
 		c.watchUnread()
 	case link.NoteDown:
-		if c.wake(&c.reader); n.Data[0] != 0 {
-			a.mayReturn = max(a.mayReturn, maxUnasked)
-		}
+		a.mayReturn = a.mayReturn || n.Data[0] != 0
+		c.wake(&c.reader)
 	case link.NoteBack, link.NoteYield:
-		a.reply, a.mayReturn = nil, 0
+		a.reply = nil
 		c.out.pending &^= pendingReturn
 	}
 	a.announce()

@@ -25,8 +25,7 @@ var errUnconfirmed = errors.New("a Write's deadline passed before the peer had i
 type legWriting struct {
 	writing bool // one is under way
 
-	receipts  []receipt // oldest first
-	lastData  uint32    // the seq of the last message with bytes
+	receipts  []receipt // of the last messages with bytes, oldest first
 	delivered uint64    // bytes that the peer's host is known to have
 	uncertain []byte    // the rest of them, once the link has ended
 
@@ -161,7 +160,7 @@ func (c *Conn) confirm(p []byte) {
 			c.awaitCompletion()
 		}
 		if a.remote.Reached(ticket) {
-			a.delivered, a.receipts = c.count.BytesSent, a.receipts[:0]
+			a.delivered = c.count.BytesSent
 			return
 		}
 	}
@@ -169,20 +168,25 @@ func (c *Conn) confirm(p []byte) {
 	a.uncertain = slices.Clone(p[len(p)-int(c.count.BytesSent-a.delivered):])
 }
 
-// noteSent records that the messages so far hold all the bytes that were written.
+// noteSent records that the messages so far hold all the bytes that were written. It keeps one
+// receipt more than the peer can hold messages, and at times twice as many.
 func (c *Conn) noteSent() {
 	if a := c.anchored; a.remote != nil && !c.ending.gone {
-		c.countReceipts()
-		a.lastData, a.receipts = c.win.sent, append(a.receipts, receipt{c.win.sent, c.count.BytesSent})
+		if kept := c.win.peerFull + 1; len(a.receipts) >= 2*kept {
+			c.countReceipts()
+			a.receipts = slices.Delete(a.receipts, 0, kept)
+		}
+		a.receipts = append(a.receipts, receipt{c.win.sent, c.count.BytesSent})
 	}
 }
 
 func (c *Conn) countReceipts() {
-	a, n := c.anchored, 0
-	for ; n < len(a.receipts) && int32(c.win.acked-a.receipts[n].seq) >= 0; n++ {
-		a.delivered = a.receipts[n].bytes
+	a := c.anchored
+	for _, r := range a.receipts {
+		if int32(c.win.acked-r.seq) >= 0 {
+			a.delivered = max(a.delivered, r.bytes)
+		}
 	}
-	a.receipts = slices.Delete(a.receipts, 0, n)
 }
 
 // StopWrites ends the Write that is under way, and refuses later ones until the next Up.
@@ -220,19 +224,22 @@ func (c *Conn) progress() uint64 {
 	return uint64(c.win.limit) + c.count.BytesSent
 }
 
-// Backlog counts the link's bytes that the peer's program has not read. For a remote peer it is
-// zero if that is known, and otherwise the most that it would return unasked.
+// Backlog counts the link's bytes that the peer's program has not read. For a remote peer it is the
+// most that they can be.
 func (k *Leg) Backlog() int {
-	c := &k.c
+	c, a := &k.c, &k.a
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	var read uint64
 	if w, ok := c.link.(link.ReadTracker); ok {
 		mark, _ := w.PeerMark()
-		return int(min(c.count.BytesSent-mark.Read, maxFetched))
-	} else if c.win.peerHasReleased(k.a.lastData) {
-		return 0
+		read = mark.Read
+	} else if last := len(a.receipts) - 1; last >= 0 {
+		if released := last - c.win.mayBeHeld(a.receipts[last].seq); released >= 0 {
+			read = a.receipts[released].bytes
+		}
 	}
-	return maxUnasked
+	return int(min(c.count.BytesSent-read, maxFetched))
 }
 
 // StallAfter is how long a reader may take nothing before its writer stops waiting for it.

@@ -55,19 +55,19 @@
 // where TCP's could, that a program's own epoll wakes, that a raw reader's anchor skips
 // no byte, and that nothing is stuck or kept.
 //
-// It covers 23.6 million states, within these bounds. An ending is a Close or an exit, a use
+// It covers 22.6 million states, within these bounds. An ending is a Close or an exit, a use
 // is one of the descriptor or a Write that times out, and a fault ends the link. A recall is the
 // reader's, and one after a plus sign a Down that counts as such.
 //
 //	link    bytes  runs  recalls  uses    endings  faults  links  million states
 //	local   3      3     1 + 1            1               1      2.3
 //	local   2      1     1 + 1    1       2               1      1.3
-//	local   1 + 1  2     0 + 1            1               1      1.6
+//	local   1 + 1  2     0 + 1            1               1      1.5
 //	raw     2      2     1        1       1               1      1.0
 //	remote  3      3                      1       1       1      2.2
-//	remote  2      1     1 + 1            2       1       1      4.8
+//	remote  2      1     1 + 1            2       1       1      4.5
 //	remote  1      1     1        1       2       1       1      4.7
-//	remote  2      2     0 + 1            1       1       2      3.0
+//	remote  2      2     0 + 1            1       1       2      2.6
 //	remote  1 + 1  1                      1       1       1      2.7
 //
 // Three cases end in a reset where TCP might have gone on: an heir's bytes cannot go back,

@@ -17,7 +17,6 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/move"
-	"github.com/sdpnet/sdpnet/internal/test/memlink"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
 )
 
@@ -168,21 +167,15 @@ func TestLaterBytesTakeUnreadOnesAlongToTheAnchor(t *testing.T) {
 	}
 }
 
-func TestRemoteReaderKeepsABacklogThatTheKernelMayNotTake(t *testing.T) {
-	r := newRig(t, "remote", func(r *rig) {
-		r.config = func(int) memlink.Config { return memlink.Config{Buffers: 24, RecvSize: 64 << 10, Remote: true} }
-	})
-	r.moveUp(t)
-	cause(r.ends[1], move.Recall) // whose leave to fetch must not outlast it
-	eventually(t, "its answer", func() bool { return state(r.ends[1]).In.Plain() })
-	b := noise(1, 400_000)
-	putOnLink(t, r, b[:300_000])
-	w := r.ends[0]
-	before := w.Status().Paths[config.TCP].Sent
-	w.leg.StopWrites()
-	together(t, func() error { return send(w, b[300_000:], 1, 100_000) })
-	require.LessOrEqual(t, w.Status().Paths[config.TCP].Sent-before, uint64(100_000))
-	together(t, func() error { return expect(r.ends[1], b) })
+func TestRemoteBacklogIsNeverTooSmall(t *testing.T) {
+	r, b := newRig(t, "remote", nil), noise(1, 5000)
+	for range 20 {
+		putOnLink(t, r, b)
+		require.GreaterOrEqual(t, r.ends[0].leg.Backlog(), len(b))
+		require.Less(t, r.ends[0].leg.Backlog(), 24<<10, "the link's size")
+		require.NoError(t, expect(r.ends[1], b))
+	}
+	r.until(t, func() bool { return r.ends[0].leg.Backlog() == 0 })
 }
 
 func TestPeekSeesAcrossRuns(t *testing.T) {

@@ -152,10 +152,7 @@ func TestHeirGetsAnUnreadRequest(t *testing.T) {
 func TestHeirGetsABacklog(t *testing.T) {
 	onHandoversOfConnections(t, func(t *testing.T, network string, a, b sdpnet.Conn, handOn func() (net.Conn, error)) {
 		out, in := leaveUnread(t, network, a, b)
-		size := 1 << 20
-		if network == testenv.AnchoredRDMA {
-			size = 40_000 // enough Writes to leave the link, and few enough bytes for the kernel's slack
-		}
+		size := testenv.Scale(1<<20, 40_000) // on RDMA that many Writes leave the link too
 		require.NoError(t, testnet.Do(t, func() error { return out.Send(b, size, 1000) }))
 		heir, err := handOn()
 		require.NoError(t, err)
@@ -173,19 +170,12 @@ func TestHeirOfAReaderThatKeepsFallingBehind(t *testing.T) {
 			time.Sleep(5 * time.Millisecond)
 		}
 		heir, err := handOn()
-		if network == testenv.AnchoredRDMA && err != nil {
-			heir = a // more is unread than goes back there
-		} else {
-			require.NoError(t, err)
-		}
+		require.NoError(t, err)
 		require.NoError(t, b.SetWriteDeadline(longAgo))
-		stopped := writer.Wait(t)
+		require.ErrorIs(t, writer.Wait(t), os.ErrDeadlineExceeded)
 		require.NoError(t, b.Close())
-		if network != testenv.AnchoredRDMA {
-			require.ErrorIs(t, stopped, os.ErrDeadlineExceeded)
-			network = "tcp" // which allows no reset
-		}
-		wholeOrError(t, network, heir, in, func() int64 { return out.Offset })
+		require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(heir) }))
+		require.Equal(t, out, in)
 	})
 }
 
