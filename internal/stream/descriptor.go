@@ -201,7 +201,8 @@ func (s *Stream) beginRawWrite() (syscall.RawConn, error) {
 func (s *Stream) endRawWrite() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.exposure.rawWriting = false; s.leg != nil && s.machine.Life == move.Open {
+	s.exposure.rawWriting = false
+	if s.leg != nil && s.machine.Life == move.Open {
 		s.checkOffsets()
 	}
 	s.feed(move.Passed, 0)

@@ -11,7 +11,7 @@
 //
 // In order: rmu (a whole Read), wmu (a whole Write), mu, and then the engine's locks or
 // the set of watched anchors. Only the first two are held while waiting. Whoever holds
-// mu may try for rmu: the tasks that drop bytes are for its holder alone, and a Read
+// mu may try for either: the tasks that drop bytes are for rmu's holder alone, and a Read
 // that was in the way does them as it ends. The engine calls back on a new goroutine.
 //
 // # Trust

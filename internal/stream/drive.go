@@ -221,7 +221,7 @@ func (s *Stream) takeNote(n link.Note) {
 		s.recordInvitation()
 		s.feed(move.GotReady, int(n.Offset&readyRaw))
 	case link.NoteRecall:
-		s.policy.beating = false
+		s.policy.beating, s.policy.recalled = false, true
 		s.recordRecall(reason(n.Offset))
 		s.checkBypass()
 		s.feed(move.GotRecall, 0)

@@ -44,8 +44,7 @@ func (s *Stream) giveWay() {
 		s.history.sending = tcp
 	}
 	how, backlog := move.Leave, s.leg.Backlog()
-	hurried := !s.writing.at.IsZero() && time.Until(s.writing.at) < 2*s.leg.StallAfter()
-	if backlog > 0 && !hurried && !s.machine.Out.Raw && s.socket.canHold(backlog) {
+	if backlog > 0 && !s.isHurried() && !s.machine.Out.Raw && s.socket.canHold(backlog) {
 		s.socket.widen()
 		how = move.Retract
 	}
@@ -53,9 +52,14 @@ func (s *Stream) giveWay() {
 	s.review()
 }
 
+// isHurried reports whether a wait for the reader could outlast the write deadline.
+func (s *Stream) isHurried() bool {
+	return !s.writing.at.IsZero() && time.Until(s.writing.at) < 4*s.leg.StallAfter()
+}
+
 // fetchWait is how long a Write waits for a remote reader to hand its unread bytes back.
 func (s *Stream) fetchWait() time.Duration {
-	if s.machine.Out.TakesBack {
+	if s.machine.Out.TakesBack && !s.policy.recalled {
 		return s.leg.StallAfter() // it has not asked for that, and may be stopped
 	}
 	return s.answerWait()
@@ -71,14 +75,14 @@ func (s *Stream) isClogged() bool {
 	return unsent > beatLen && (s.machine.Out.Raw || unsent > s.socket.sendBuffer()/4)
 }
 
-// awaitDrain holds a Write back while the reader gets through a clogged anchor, which a faster writer
-// would otherwise never leave. It reports whether it has waited.
+// awaitDrain holds a Write back while the reader gets quickly through a clogged anchor, which a faster
+// writer would otherwise never leave. It reports whether it has waited.
 func (s *Stream) awaitDrain() bool {
-	if !s.machine.MayRise() || s.machine.Out.Raw || s.keepsToAnchor() {
+	if !s.machine.MayRise() || s.machine.Out.Raw || s.keepsToAnchor() || s.isHurried() {
 		return false
 	}
 	progress := s.leg.Progress()
-	if progress == s.policy.progressAtWait || !s.isClogged() {
+	if progress-s.policy.progressAtWait < beatLen || !s.isClogged() {
 		return false
 	}
 	s.policy.progressAtWait = progress

@@ -15,6 +15,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/cpu"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/internal/link/poller"
 	"github.com/sdpnet/sdpnet/internal/move"
 	"github.com/sdpnet/sdpnet/sdp"
 )
@@ -305,15 +306,12 @@ func (s *Outside) sendOnLink(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
 			return n
 		}
 		before := time.Now()
-		yieldCore()
+		poller.YieldThread()
 		waited += 2 * time.Since(before) // the look takes about as long
 	}
 	s.lockstep.riseAt = time.Now().Add(fullPause)
 	return n
 }
-
-// yieldCore is for a reader that needs it.
-func yieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
 // sendInStep returns once the reader has taken the bytes that it counts, or the run is over.
 func (s *Outside) sendInStep(leg *sdp.Leg, bufs *[][]byte, total int) (n int) {
@@ -344,7 +342,7 @@ func (s *Outside) spinUntilTaken(leg *sdp.Leg, since time.Time) bool {
 	if s.movesAreForced() {
 		limit = forcedTakeWait
 	}
-	for ; time.Since(since) < limit; yieldCore() {
+	for ; time.Since(since) < limit; poller.YieldThread() {
 		for range 16 {
 			if leg.Untaken() == 0 {
 				return true

@@ -57,6 +57,7 @@ type policy struct {
 	beat         *time.Timer
 	beating      bool // the last run has ended only for the anchor's sake
 
+	recalled       bool   // the peer has, since our last run began
 	progressAtWait uint64 // the reader's, at the last awaitDrain
 
 	score  int  // under wmu
@@ -219,7 +220,7 @@ func (s *Stream) rise() bool {
 	if copy(up.Data[:], o.marker[:]); !s.leg.SendNote(up) {
 		return false
 	}
-	if p.beating = false; p.beat == nil {
+	if p.beating, p.recalled = false, false; p.beat == nil {
 		p.beat = time.AfterFunc(maxSilence-silence, s.onSilence)
 	} else {
 		p.beat.Reset(maxSilence - silence)

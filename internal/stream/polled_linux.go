@@ -69,8 +69,12 @@ func (s *Stream) doubt(controlEnded time.Time) {
 	if controlEnded.Sub(e.controlledAt) < shortPatience/2 {
 		delay = shortPatience
 	}
-	if e.controlledAt, e.mayBeCopied = controlEnded, !e.pinned && !e.raw; s.leg == nil || len(lastSurvey().EpollSets) > 0 {
-		e.doubtedAt = controlEnded
+	if controlEnded.After(e.controlledAt) {
+		e.controlledAt = controlEnded
+	}
+	e.mayBeCopied = !e.pinned && !e.raw
+	if s.leg == nil || len(lastSurvey().EpollSets) > 0 {
+		e.doubtedAt = e.controlledAt
 	}
 	if s.leg != nil && !e.pinned && !e.following {
 		e.following = true

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"runtime"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -51,6 +52,30 @@ func TestSlackReturnsAfterReading(t *testing.T) {
 			require.NoError(t, testnet.Do(t, func() error { return out.Send(a, chunk, 10_000) }))
 			require.NoError(t, testnet.Do(t, func() error { return in.Receive(b, int(out.Offset-in.Offset)-3, 7_000) }))
 		}
+	})
+}
+
+// The kernel has room, so the Write need not wait for a reader that would take minutes.
+func TestSmallWriteBehindABacklogThatIsReadSlowly(t *testing.T) {
+	testenv.AnchoredTransports(t, func(t *testing.T, network string) {
+		a, b := testnet.Pair(t, network)
+		var out, in testnet.Stream
+		require.NoError(t, testnet.Do(t, func() error { return out.Send(a, testenv.Scale(2<<20, 32<<10), 64<<10) }))
+		var written atomic.Bool
+		reader := testnet.Go(func() (err error) {
+			for err == nil && !written.Load() {
+				for start := time.Now(); time.Since(start) < 100*time.Microsecond; {
+				}
+				err = in.Receive(b, 1, 1)
+			}
+			return err
+		})
+		for range 20 {
+			time.Sleep(time.Millisecond)
+			require.NoError(t, testnet.Do(t, func() error { return out.Send(a, 1, 1) }))
+		}
+		written.Store(true)
+		require.NoError(t, reader.Wait(t))
 	})
 }
 

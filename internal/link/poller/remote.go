@@ -70,7 +70,7 @@ func spinRemote(start, slowness time.Duration, ready func() bool) (hit bool, too
 			return false, t - start
 		}
 		if t-yielded >= slowness*remoteYieldEvery {
-			yieldThread()
+			YieldThread()
 			yielded = t
 		}
 	}

@@ -93,7 +93,8 @@ func (n *turn) ring(fd uintptr) bool {
 	return errno != 0
 }
 
-func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+// YieldThread lets another thread have the core, and keeps the Go scheduler out of that.
+func YieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
 // threadSwitches counts the times that this thread has lost its processor.
 func threadSwitches() int64 {

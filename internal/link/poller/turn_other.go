@@ -16,5 +16,7 @@ func (turn) retain()                           {}
 func (turn) release()                          {}
 func (turn) takeIfDue(_, _ time.Duration) bool { return false }
 
-func yieldThread()          {}
+// YieldThread does nothing here.
+func YieldThread() {}
+
 func threadSwitches() int64 { return 0 }

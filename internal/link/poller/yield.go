@@ -81,7 +81,7 @@ func (y *yielder) yieldIfDue(t time.Duration) time.Duration {
 }
 
 func (y *yielder) yield(t time.Duration) {
-	yieldThread()
+	YieldThread()
 	if y.last = now(); y.last-t < lostSlice {
 		y.lent += y.last - t
 	}
