@@ -33,15 +33,6 @@ func (l *Link) rewindIfEmpty() {
 	l.outBase = l.sent
 }
 
-// likelyIndex guesses the cell of the message that follows the next by ahead.
-func (l *Link) likelyIndex(ahead uint32) uint32 {
-	index := l.outIndex(l.sent)
-	if index < lapCells && l.conversing() {
-		return (index + ahead) % (lapCells - 1)
-	}
-	return (index + ahead) % cellCount
-}
-
 // enterCellPage counts a page of cells that the next message may be the first to touch.
 func (l *Link) enterCellPage() {
 	if l.usage.cellPages < cellCount/cellsPerPage-1 {

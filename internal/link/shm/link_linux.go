@@ -167,7 +167,10 @@ func (l *Link) Commit(n int, _ bool) {
 	if awaited := l.awaited.Load(); awaited != 0 {
 		l.expectAnswer(awaited)
 	}
-	cpu.PrefetchWrite(l.out[l.likelyIndex(prefetchAhead)].first())
+	// In a conversation that stays on one page, this would cost distant cores a fifth of their rate.
+	if !l.conversing() {
+		cpu.PrefetchWrite(l.out[l.outIndex(l.sent+prefetchAhead)].first())
+	}
 	if l.outIndex(l.sent)&(cellsPerPage-1) == 0 {
 		l.enterCellPage()
 	}
