@@ -75,11 +75,11 @@ func (c *Conn) wait(w *waiter, want link.Want, spin bool) {
 	if spin && !c.spinning && (w.spunAt != c.activity() || spinsAgain(l)) && l.PrepareSpin(want) {
 		w.spunAt = c.activity()
 		c.spinning = true
+		c.stoppedListening() // here, where no message waits for it
 		c.lend()
 		l.Spin()
 		c.reclaim()
 		c.spinning = false
-		c.stoppedListening()
 		if c.zc != nil {
 			// The link leaves one message to us. If that is an offer, the peer is
 			// stuck behind it, even if our caller is about to give up.
