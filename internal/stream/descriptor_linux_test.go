@@ -167,6 +167,25 @@ func TestLaterBytesTakeUnreadOnesAlongToTheAnchor(t *testing.T) {
 	}
 }
 
+func TestBytesThatGoAlongCostNoSlack(t *testing.T) {
+	r, b := newRig(t, "local", nil), noise(1, 50_000)
+	w := r.ends[0]
+	// A small buffer that the kernel may tune, as on a network with the usual MTU.
+	if err := host.Control(w.socket, func(fd int) error {
+		return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 40_000), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, unix.SOCK_SNDBUF_LOCK))
+	}); err != nil {
+		t.Skip("this kernel cannot start its tuning again:", err)
+	}
+	putOnLink(t, r, b)
+	require.NoError(t, host.Control(w.socket, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) }))
+	before := w.socket.sendBuffer()
+	w.mu.Lock()
+	w.giveWay()
+	w.mu.Unlock()
+	require.GreaterOrEqual(t, w.socket.sendBuffer(), before+len(b))
+	together(t, func() error { return expect(r.ends[1], b) })
+}
+
 func TestRemoteBacklogIsNeverTooSmall(t *testing.T) {
 	r, b := newRig(t, "remote", nil), noise(1, 5000)
 	for range 20 {

@@ -202,21 +202,21 @@ func (s socket) changesBytes() (changes bool) {
 	return changes
 }
 
-// wideBuffer is the most that any user may give a send buffer, with the host's usual limits.
-const wideBuffer = 416 << 10
-
 func (s socket) sendBuffer() int {
 	size, _ := s.call(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF) })
 	return size
 }
+
+// widestBuffer is as far as the kernel's tuning takes a send buffer, with the host's usual limits.
+const widestBuffer = 4 << 20
 
 // widen grows the send buffer as traffic would have, so that bytes which leave a link cost no slack.
 // It does nothing if the program has set the size, or before Linux 5.14.
 func (s socket) widen() {
 	_ = s.Control(func(fd uintptr) {
 		locks, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK)
-		if err == nil && locks&unix.SOCK_SNDBUF_LOCK == 0 && s.sendBuffer() < wideBuffer {
-			setSendBuffer(int(fd), wideBuffer/2)
+		if err == nil && locks&unix.SOCK_SNDBUF_LOCK == 0 && s.sendBuffer() < widestBuffer {
+			setSendBuffer(int(fd), widestBuffer/2) // the kernel doubles it
 			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
 		}
 	})
