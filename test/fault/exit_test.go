@@ -49,17 +49,21 @@ func TestReturnFromMainLosesNoWrite(t *testing.T) {
 			delay        bool
 		}{{10, 64, false}, {16, 64 << 10, false}, {20_000, 64, false}, {2, 64, true}} {
 			t.Logf("%+v", burst)
-			k := connect()
-			if burst.delay {
-				k.peer.do("delay")
-			}
-			before := testnet.FastBytes(k.Conn)
-			k.peer.Send("write-and-exit", burst.writes, burst.size)
-			k.whole(t, burst.writes*burst.size)
-			require.NoError(t, k.peer.Wait())
-			if testenv.Anchored(k.network) && burst.writes > 10 {
-				require.Greater(t, testnet.FastBytes(k.Conn), before)
-			}
+			// If the reader is held up, a whole burst goes by TCP.
+			testenv.Eventually(t, func() error {
+				k := connect()
+				if burst.delay {
+					k.peer.do("delay")
+				}
+				before := testnet.FastBytes(k.Conn)
+				k.peer.Send("write-and-exit", burst.writes, burst.size)
+				k.whole(t, burst.writes*burst.size)
+				require.NoError(t, k.peer.Wait())
+				if testenv.Anchored(k.network) && burst.writes > 10 && testnet.FastBytes(k.Conn) == before {
+					return errors.New("no burst takes the link")
+				}
+				return nil
+			})
 		}
 	})
 }

@@ -79,10 +79,12 @@ func TestReadsThroughTheDescriptorStayOnTheFastPath(t *testing.T) {
 		before := testnet.FastBytes(a)
 		var out, in testnet.Stream
 		size := testenv.Scale(1<<20, 200<<10)
-		sent := testnet.Go(func() error { return errors.Join(out.Send(b, size, 10_000), b.Close()) })
+		// These do not fill the link, so a reader that is held up for a moment keeps it.
 		require.NoError(t, testnet.Do(t, func() error {
-			return errors.Join(in.Receive(descriptorIO{rawOf(t, a)}, 1000, 7), in.Receive(a, 1000, 100))
+			return errors.Join(out.Send(b, 5000, 5000),
+				in.Receive(descriptorIO{rawOf(t, a)}, 1000, 7), in.Receive(a, 1000, 100), in.Receive(descriptorIO{rawOf(t, a)}, 2000, 1000))
 		}))
+		sent := testnet.Go(func() error { return errors.Join(out.Send(b, size-5000, 10_000), b.Close()) })
 		require.Equal(t, io.EOF, testnet.Do(t, func() error { return in.Drain(descriptorIO{rawOf(t, a)}) }))
 		require.NoError(t, sent.Wait(t))
 		require.EqualValues(t, size, in.Offset)

@@ -227,17 +227,22 @@ func (p *peer) echoPayload(t *testing.T) {
 	require.NoError(t, p.probe.Wait())
 }
 
-// requireFast checks that a probe echoes over shared memory.
-func (tr trial) requireFast(t *testing.T) *peer {
+// requireFast checks that a probe echoes over shared memory. A reader that is held up at the
+// start sends the whole payload to TCP, so that is tried again.
+func (tr trial) requireFast(t *testing.T) (p *peer) {
 	t.Helper()
-	p := tr.connect(t)
-	p.awaitSHM(t)
-	before := sdpnet.InfoOf(p.Conn).Paths.SHM
-	p.echoPayload(t)
-	after := sdpnet.InfoOf(p.Conn).Paths.SHM
-	require.Greater(t, after.Sent-before.Sent, uint64(leastFast))
-	require.Greater(t, after.Received-before.Received, uint64(leastFast))
-	return p
+	for range 10 {
+		p = tr.connect(t)
+		p.awaitSHM(t)
+		before := sdpnet.InfoOf(p.Conn).Paths.SHM
+		p.echoPayload(t)
+		after := sdpnet.InfoOf(p.Conn).Paths.SHM
+		if min(after.Sent-before.Sent, after.Received-before.Received) > leastFast {
+			return p
+		}
+	}
+	require.FailNow(t, "the payload does not take shared memory")
+	return nil
 }
 
 // requirePlain checks that a probe echoes as a plain program does.

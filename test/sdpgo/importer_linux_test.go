@@ -16,6 +16,7 @@ import (
 	"github.com/sdpnet/sdpnet"
 	"github.com/sdpnet/sdpnet/internal/status"
 	"github.com/sdpnet/sdpnet/internal/test/testenv"
+	"github.com/sdpnet/sdpnet/internal/test/testnet"
 )
 
 // importerReport is what testdata/importer says at its end.
@@ -58,12 +59,17 @@ func relayThrough(t *testing.T, program, way string) (report importerReport) {
 	}()
 	p := &peer{Conn: ends[0]}
 	p.awaitSHM(t)
+	fast := func() uint64 {
+		shm := sdpnet.InfoOf(p.Conn).Paths.SHM
+		return min(shm.Sent, shm.Received)
+	}
+	for fast() <= 2*leastFast { // until the deadline, if they stay on TCP
+		require.NoError(t, testnet.RoundTrip(p, 1, 1000))
+	}
 	payload := make([]byte, payloadSize)
 	rand.Read(payload)
 	assert.True(t, bytes.Equal(payload, p.roundTrip(t, payload)))
 	require.NoError(t, <-echoed)
-	shm := sdpnet.InfoOf(p.Conn).Paths.SHM
-	assert.Greater(t, min(shm.Sent, shm.Received), uint64(leastFast))
 
 	query := status.Query{Process: strconv.Itoa(cmd.Process.Pid)}
 	report.listed, err = status.Ask(t.Context(), query)

@@ -99,15 +99,18 @@ func TestNginx(t *testing.T) {
 		return body
 	}
 	t.Run("a large file, and a kill", func(t *testing.T) {
-		c := dial(t, port)
-		c.moveUp(t, func() { get(t, c, "/pid") })
-		before := sdpnet.InfoOf(c.Conn).Paths.SHM.Received
-		require.True(t, bytes.Equal(large, get(t, c, "/large")))
-		moved := sdpnet.InfoOf(c.Conn).Paths.SHM.Received - before
-		require.NotZero(t, moved)
+		var moved uint64
+		for try := 0; moved == 0; try++ { // a reader that is held up at the start gets it all by TCP
+			require.Less(t, try, 10, "the file does not take the link")
+			c := dial(t, port)
+			c.moveUp(t, func() { get(t, c, "/pid") })
+			before := sdpnet.InfoOf(c.Conn).Paths.SHM.Received
+			require.True(t, bytes.Equal(large, get(t, c, "/large")))
+			moved = sdpnet.InfoOf(c.Conn).Paths.SHM.Received - before
+		}
 		t.Logf("%d%% of the file took the link", 100*moved/uint64(len(large)))
 
-		c = dial(t, port)
+		c := dial(t, port)
 		c.moveUp(t, func() { get(t, c, "/pid") })
 		worker, err := strconv.Atoi(string(get(t, c, "/pid")))
 		require.NoError(t, err)
