@@ -38,6 +38,8 @@ type anchoring struct {
 	parting, parted bool // we are closing the link, and the peer knows
 	diedUnread      bool
 
+	keepsSent atomic.Bool // see KeepSent
+
 	legWriting
 	legReading
 	fetching
@@ -50,6 +52,9 @@ func OpenLeg(l link.Link, ours, theirs Hello, cfg *config.Config) *Leg {
 	a.pace, k.c.anchored = 1, a
 	if a.remote, _ = l.(link.Remote); a.remote != nil {
 		a.pace = time.Duration(a.remote.Slowness())
+	}
+	if trimmer, ok := l.(link.Trimmer); ok {
+		trimmer.Anchor(k.c.mayTakeBack)
 	}
 	k.c.open(l, ours, theirs, cfg)
 	return k

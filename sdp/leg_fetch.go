@@ -55,6 +55,14 @@ func (c *Conn) forgoFetch() {
 	c.out.pending &^= pendingFetch
 }
 
+// KeepSent says whether a raw reader's bytes may yet be taken back. Its mark cannot show
+// that, as it also counts those that it has dropped unclaimed.
+func (k *Leg) KeepSent(keep bool) { k.a.keepsSent.Store(keep) }
+
+// mayTakeBack reports whether takeBack may still need the ring. A reader that closes
+// releases what it has not read.
+func (c *Conn) mayTakeBack() bool { return c.anchored.keepsSent.Load() || c.backlog() > 0 }
+
 // takeBack reads our own ring backwards. The peer can have garbled it, which harms only
 // its own stream.
 func (c *Conn) takeBack(w link.ReadTracker, raw bool) []byte {

@@ -227,9 +227,13 @@ func (c *Conn) progress() uint64 {
 // Backlog counts the link's bytes that the peer's program has not read. For a remote peer it is the
 // most that they can be.
 func (k *Leg) Backlog() int {
-	c, a := &k.c, &k.a
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	k.c.mu.Lock()
+	defer k.c.mu.Unlock()
+	return k.c.backlog()
+}
+
+func (c *Conn) backlog() int {
+	a := c.anchored
 	var read uint64
 	if w, ok := c.link.(link.ReadTracker); ok {
 		mark, _ := w.PeerMark()

@@ -187,6 +187,14 @@ type Mark struct {
 	Elsewhere uint64 // from the anchor
 }
 
+// Trimmer is a link that gives its memory back by itself, through a Locker.
+type Trimmer interface {
+	// Anchor comes before Start, on a link of an anchored stream. Such a link keeps no page
+	// for a message that comes now and then, since that takes the anchor. It does keep what it
+	// has sent, released or not, while needed says so under the engine's lock.
+	Anchor(needed func() bool)
+}
+
 // Grower is a link whose receive buffers start small.
 type Grower interface {
 	// Grow asks for buffers of size bytes, and returns the size that it will

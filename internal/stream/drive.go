@@ -86,6 +86,9 @@ func (s *Stream) publishSending() {
 	}
 	s.writeTo.Store(to)
 	s.writeToRaw.Store(toRaw)
+	if s.leg != nil {
+		s.leg.KeepSent(m.Out.Raw && m.Out.Phase >= move.OnLink && m.Out.Phase <= move.Fetching)
+	}
 }
 
 func (s *Stream) carryOut(actions move.Actions) {

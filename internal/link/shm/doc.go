@@ -32,8 +32,8 @@
 // A writer starts with minRing of its ring, and takes more as its messages and the
 // process's budget allow. Once it sleeps on a full ring, it is woken when three quarters
 // are free. If the reader took all of it meanwhile, the writer borrows a wide ring. A link
-// that has been quiet for a second, and whose peer has taken what it wrote, gives back all
-// but one page each way, and that too once it is dormant. A trunk outlives its listener
+// that has been quiet for a second, and whose peer has taken what it wrote, gives back its
+// pages. A direct one keeps one each way until it is dormant. A trunk outlives its listener
 // while it has links. A dial in a testing/synctest bubble gets a trunk of its own.
 //
 // # Locking

@@ -18,6 +18,15 @@ type dormancy struct {
 	timer *time.Timer // under trunk.mu
 }
 
+// activate sees to it that the page of a first message is given back in the end.
+func (l *Link) activate() {
+	if l.active = true; l.anchored() {
+		l.touched()
+	} else {
+		l.trunk.expectDormancy()
+	}
+}
+
 func (t *trunk) expectDormancy() {
 	d := &t.dormancy
 	if d.due.Load() || d.due.Swap(true) {
@@ -55,6 +64,7 @@ func (t *trunk) trimDormant() {
 
 func (l *Link) trimIfDormant() {
 	switch {
+	case l.anchored(): // the janitor leaves it no page
 	case l.sentAtDormancy != l.sent:
 		l.sentAtDormancy = l.sent
 		l.trunk.expectDormancy()

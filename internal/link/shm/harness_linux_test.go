@@ -29,6 +29,8 @@ type accepted struct {
 
 func (a accepted) stream() *sdp.Conn { return sdp.Open(a.link, a.ours, a.theirs, settings) }
 
+func (a accepted) leg() *sdp.Leg { return sdp.OpenLeg(a.link, a.ours, a.theirs, settings) }
+
 func (a acceptAll) Open(l *Link, hello []byte) config.Refusal {
 	theirs, err := sdp.ParseHello(hello)
 	if err != nil || len(a.links) == cap(a.links) {

@@ -39,6 +39,11 @@ func (l *Link) Memory() int {
 	return int((1+l.usage.cellPages)*cellsPerPage*cellSize) + (l.usage.bulk+pageSize-1)&^(pageSize-1)
 }
 
+// Anchor implements link.Trimmer.
+func (l *Link) Anchor(needed func() bool) { l.needed = needed }
+
+func (l *Link) anchored() bool { return l.needed != nil }
+
 // touched puts the link on the janitor's list.
 func (l *Link) touched() {
 	if l.usage.listed {
@@ -126,6 +131,9 @@ func (l *Link) trim() bool {
 		u.sentAtSweep, u.tries = l.sent, 0
 		return false
 	}
+	if l.anchored() && l.peerGone() {
+		return true // its stream takes back what it needs, and then closes it
+	}
 	if released := l.peerReleased.Load(); released != l.sent && !l.peerGone() {
 		// The peer's engine takes in what nobody is reading, if asked.
 		if u.tries++; u.tries <= trimTries {
@@ -141,16 +149,19 @@ func (l *Link) trim() bool {
 		}
 		return l.peerReleased.Load() == released
 	}
-	// A link with light traffic keeps the page of its next cell, which spares each
+	if l.anchored() && l.needed() {
+		return false
+	}
+	// A direct link with light traffic keeps the page of its next cell, which spares each
 	// end a fault for a message that comes now and then.
 	cells := bytesOf(l.out)
-	if next := int(l.outIndex(l.sent)) * cellSize; l.ring.size == minRing {
+	if next := int(l.outIndex(l.sent)) * cellSize; l.ring.size == minRing && !l.anchored() {
 		punch(cells[:next])
 		punch(cells[next+cellSize:])
 	} else {
 		punch(cells)
 	}
 	l.shrinkRing()
-	*u = usage{}
+	*u, l.active = usage{}, l.active && !l.anchored()
 	return true
 }

@@ -31,7 +31,7 @@ type Link struct {
 	reserved uint32 // the bulk position of the reservation
 	inBulk   bool   // the reservation is in the bulk ring
 
-	active         bool   // it has sent since it was last found dormant
+	active         bool   // it has sent since it last gave up all its cells
 	sentAtDormancy uint32 // sent, at the last look for dormant links
 
 	// Receiving.
@@ -56,6 +56,7 @@ type Link struct {
 	relay atomic.Pointer[relay] // that has woken it, until it passes that on
 
 	usage   usage
+	needed  func() bool  // see Anchor
 	handler atomic.Value // link.Handler
 	opening atomic.Pointer[chan struct{}]
 	port    uint16
@@ -69,6 +70,7 @@ var (
 	_ link.Sleeper     = (*Link)(nil)
 	_ link.LongSpinner = (*Link)(nil)
 	_ link.ReadTracker = (*Link)(nil)
+	_ link.Trimmer     = (*Link)(nil)
 )
 
 func newLink(t *trunk, s *slot, generation uint32) *Link {
@@ -175,8 +177,7 @@ func (l *Link) Commit(n int, _ bool) {
 		l.enterCellPage()
 	}
 	if !l.active {
-		l.active = true
-		l.trunk.expectDormancy()
+		l.activate()
 	}
 }
 

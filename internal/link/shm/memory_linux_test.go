@@ -12,6 +12,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/config"
 	"github.com/sdpnet/sdpnet/internal/host"
 	"github.com/sdpnet/sdpnet/internal/link"
+	"github.com/sdpnet/sdpnet/sdp"
 )
 
 // replace sets a variable of the package for one test, once earlier tests' trunks
@@ -136,6 +137,60 @@ func TestDormantLinkGivesPagesBackUnlessTheyAreUnread(t *testing.T) {
 		}
 		require.Equal(t, "hello", string(got))
 		clear(got)
+	}
+}
+
+// inRun returns the ends of an anchored link, on which the writer has sent text.
+func inRun(t *testing.T, r *rig, text []byte) (l *Link, writer, reader *sdp.Leg) {
+	w, peer := r.connect(t)
+	writer, reader = w.leg(), peer.leg()
+	t.Cleanup(writer.Close)
+	t.Cleanup(reader.Close)
+	reader.AllowReads(true)
+	require.True(t, reader.SendNote(link.Note{Kind: link.NoteReady}))
+	require.Len(t, writer.News().Notes, 1)
+	require.True(t, writer.SendNote(link.Note{Kind: link.NoteUp}))
+	_, err := writer.Write(text, nil)
+	require.NoError(t, err)
+	require.Equal(t, len(text), reader.News().Unread)
+	return w.link, writer, reader
+}
+
+func TestAnchoredLinkGivesPagesBackToTheLast(t *testing.T) {
+	r := newRig(t, 0)
+	l, writer, reader := inRun(t, r, []byte("hello"))
+	for range 2 {
+		require.Equal(t, 5, reader.Discard(5))
+		until(t, "the cells are back", func() bool { return resident(t, bytesOf(l.out)) == 0 })
+		_, err := writer.Write([]byte("again"), nil)
+		require.NoError(t, err)
+		require.Equal(t, 5, reader.News().Unread)
+	}
+	require.False(t, r.dialer.dormancy.due.Load())
+}
+
+func TestJanitorSparesBytesThatMayBeTakenBack(t *testing.T) {
+	text := bytes.Repeat([]byte("unread "), 1000)
+	for name, c := range map[string]struct {
+		raw   bool
+		leave func(l *Link, reader *sdp.Leg)
+	}{
+		"the reader has closed":         {false, func(_ *Link, reader *sdp.Leg) { reader.Close() }},
+		"the reader is about to close":  {false, func(l *Link, _ *sdp.Leg) { l.peerReleased.Store(l.sent) }},
+		"a raw reader has dropped them": {true, func(_ *Link, reader *sdp.Leg) { reader.Discard(len(text)) }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, 0)
+			l, writer, reader := inRun(t, r, text)
+			writer.KeepSent(c.raw)
+			c.leave(l, reader)
+			for range 3 {
+				r.dialer.trunk.sweep()
+			}
+			writer.Fetch(c.raw)
+			back, _ := writer.Fetched()
+			require.True(t, bytes.Equal(text, back), "%d of %d bytes have come back", len(back), len(text))
+		})
 	}
 }
 
