@@ -179,7 +179,7 @@ func TestContainersShareOneTrunk(t *testing.T) {
 	c := crowd{client: n.pod(1, 2).start(otherStranger), size: size}
 	before := c.client.baseline(testnet.Auto, address)
 	c.client.hold(testnet.Auto, address, size)
-	fleet{c}.moveUp(t)
+	c.moveUp(t)
 	require.Less(t, c.client.usage().Descriptors-before.Descriptors, size+20)
 	c.client.do("carry", 100_000)
 	c.client.do("drop")

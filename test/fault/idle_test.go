@@ -15,7 +15,7 @@ import (
 
 // The memory that both ends of an idle anchored connection may hold, besides what
 // they would on TCP: before its stream has moved, and after.
-const unmovedBudget, movedBudget = 8 << 10, 24 << 10
+const unmovedBudget, movedBudget = 8 << 10, 22 << 10
 
 // A fleet is many connections, spread over enough pairs of processes for the
 // usual limits on descriptors and ports.
@@ -46,14 +46,12 @@ func (f fleet) moved() (n int) {
 }
 
 // moveUp uses every connection until all have moved.
-func (f fleet) moveUp(t testing.TB) {
-	for _, c := range f {
-		for round := 0; number(c.client.do("moved")) < c.size; round++ {
-			require.Less(t, round, 200, "only %s of %d streams have moved up", c.client.do("moved"), c.size)
-			c.client.do("chat", 64)
-			if round > 10 {
-				time.Sleep(100 * time.Millisecond)
-			}
+func (c crowd) moveUp(t testing.TB) {
+	for round := 0; number(c.client.do("moved")) < c.size; round++ {
+		require.Less(t, round, 200, "only %s of %d streams have moved up", c.client.do("moved"), c.size)
+		c.client.do("chat", 64)
+		if round > 10 {
+			time.Sleep(100 * time.Millisecond)
 		}
 	}
 }
@@ -83,7 +81,9 @@ func TestIdleAnchoredConnections(t *testing.T) {
 	}
 	require.Zero(t, f.moved(), "a connection that was used once has a link")
 	fits(unmovedBudget)
-	f.moveUp(t)
+	for _, c := range f {
+		c.moveUp(t)
+	}
 	fits(movedBudget)
 }
 
@@ -101,14 +101,18 @@ func BenchmarkIdleAnchored(b *testing.B) {
 		time.Sleep(settle)
 		require.Zero(b, f.moved())
 		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-unmoved")
-		f.moveUp(b)
-		time.Sleep(settle)
-		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-moved")
-		time.Sleep(time.Minute)
-		b.ReportMetric(float64(f.each()-onTCP)/1024, "KiB/conn-more-a-minute-later")
+		// To move them all takes minutes, so each crowd is weighed in its turn.
+		var silent, beating int64
 		for _, c := range f {
-			c.carry(64) // all of them still work
+			c.moveUp(b)
+			time.Sleep(settle)
+			silent += c.each() - onTCP
+			c.carry(64)
+			time.Sleep(settle)
+			beating += c.each() - onTCP
 		}
+		b.ReportMetric(float64(silent)/float64(len(f))/1024, "KiB/conn-more-moved")
+		b.ReportMetric(float64(beating)/float64(len(f))/1024, "KiB/conn-more-after-a-heartbeat")
 		f.release()
 	}
 	b.ReportMetric(0, "ns/op")
