@@ -21,6 +21,8 @@ type inbound struct {
 	untaken   int     // under rmu: the bytes of the last offer to RawRead, if it took none
 	onlyReads uintptr // under rmu: the callback of RawRead that a Tap may serve
 
+	receiver receiver // the socket's
+
 	// These are locate's, under rmu, so that it makes no garbage.
 	lookOnce   func(uintptr) bool
 	mayWait    bool

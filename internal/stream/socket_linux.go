@@ -14,7 +14,7 @@ import (
 	"github.com/sdpnet/sdpnet/internal/host"
 )
 
-// socket reaches the anchor without waiting, and whatever its deadlines are.
+// socket reaches the anchor without waiting, and whatever its deadlines are. It never changes.
 type socket struct {
 	syscall.RawConn
 	receiver *receiver
@@ -31,8 +31,7 @@ type receiver struct {
 }
 
 // prepare comes before the first recv.
-func (s *socket) prepare() {
-	r := new(receiver)
+func (r *receiver) prepare() {
 	r.call = func(fd uintptr) {
 		if r.flags == 0 {
 			r.n, r.err = syscall.Read(int(fd), r.p)
@@ -40,7 +39,6 @@ func (s *socket) prepare() {
 			r.n, r.err = recv(fd, r.p, r.flags|unix.MSG_DONTWAIT)
 		}
 	}
-	s.receiver = r
 }
 
 func (s socket) call(f func(fd int) (int, error)) (n int, err error) {

@@ -13,9 +13,15 @@ import (
 
 // Off Linux there is no Pairing, and so no Stream.
 
-type socket struct{ syscall.RawConn }
+type socket struct {
+	syscall.RawConn
+	receiver *receiver
+}
 
-func (*socket) prepare()                   {}
+type receiver struct{}
+
+func (*receiver) prepare() {}
+
 func (socket) receive([]byte) (int, error) { return 0, errors.ErrUnsupported }
 func (socket) send([]byte) (int, error)    { return 0, errors.ErrUnsupported }
 func (socket) count() (int, error)         { return 0, errors.ErrUnsupported }

@@ -55,7 +55,8 @@ type Stream struct {
 
 // New starts a stream on a, and owns a from then on.
 func New(a Anchor, cfg Config) *Stream {
-	s := &Stream{anchor: a, socket: socket{RawConn: cfg.Socket}, config: cfg, remote: cfg.Pairing.Transport().Remote()}
+	s := &Stream{anchor: a, config: cfg, remote: cfg.Pairing.Transport().Remote()}
+	s.socket = socket{cfg.Socket, &s.in.receiver}
 	s.linkless.Store(true)
 	cfg.Pairing.Begin(s)
 	return s
