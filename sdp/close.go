@@ -99,9 +99,11 @@ func (c *Conn) takeEndedLink() link.Link {
 		c.in.held = heldQueue{}
 		c.in.spill.clear()
 	}
+	// In this order nothing is released, so the peer cannot write over bytes that it may yet take back.
+	l := c.takeLink()
 	c.spillHeld(math.MaxInt)
 	c.ending.failed = false
-	return c.takeLink()
+	return l
 }
 
 func (c *Conn) takeLink() link.Link {

@@ -59,9 +59,10 @@ func (c *Conn) forgoFetch() {
 // that, as it also counts those that it has dropped unclaimed.
 func (k *Leg) KeepSent(keep bool) { k.a.keepsSent.Store(keep) }
 
-// mayTakeBack reports whether takeBack may still need the ring. A reader that closes
-// releases what it has not read.
-func (c *Conn) mayTakeBack() bool { return c.anchored.keepsSent.Load() || c.backlog() > 0 }
+// mayTakeBack reports whether takeBack may still need the ring.
+func (c *Conn) mayTakeBack() bool {
+	return c.backlog() > 0 || c.anchored.keepsSent.Load() && c.untaken() > 0
+}
 
 // takeBack reads our own ring backwards. The peer can have garbled it, which harms only
 // its own stream.

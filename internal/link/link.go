@@ -176,8 +176,9 @@ type ReadTracker interface {
 	// reports whether the peer went without closing the link.
 	PeerMark() (mark Mark, died bool)
 
-	// Sent lends the message that was committed age messages before the last one. It
-	// is whole unless the peer had released it before a later Reserve. It may be nil.
+	// Sent lends the message that was committed age messages before the last one. It is whole
+	// unless the peer had released it before a later message of data, or while it was not needed
+	// (see Trimmer). It may be nil.
 	Sent(age int) []byte
 }
 

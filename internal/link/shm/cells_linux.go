@@ -24,7 +24,7 @@ func (l *Link) inIndex() uint32 { return (l.received - l.inBase) % cellCount }
 func (l *Link) conversing() bool { return l.sentInARow <= longestQuestion }
 
 func (l *Link) rewindIfEmpty() {
-	if !l.conversing() || l.sent%rewindPeriod >= rewindPeriod-cellCount || l.peerReleased.Load() != l.sent {
+	if !l.conversing() || l.sent%rewindPeriod >= rewindPeriod-cellCount || l.peerReleased.Load() != l.sent || l.keepsSent() {
 		return
 	}
 	if l.outIndex(l.sent) >= cellsPerPage {

@@ -18,12 +18,13 @@ type dormancy struct {
 	timer *time.Timer // under trunk.mu
 }
 
-// activate sees to it that the page of a first message is given back in the end.
+// activate sees to it that the page of a first message is given back in the end. An anchored
+// link needs dormancy too, as the peer's look for a next message brings that page back.
 func (l *Link) activate() {
-	if l.active = true; l.anchored() {
+	l.active, l.awake = true, true
+	l.trunk.expectDormancy()
+	if l.anchored() {
 		l.touched()
-	} else {
-		l.trunk.expectDormancy()
 	}
 }
 
@@ -64,12 +65,11 @@ func (t *trunk) trimDormant() {
 
 func (l *Link) trimIfDormant() {
 	switch {
-	case l.anchored(): // the janitor leaves it no page
 	case l.sentAtDormancy != l.sent:
 		l.sentAtDormancy = l.sent
 		l.trunk.expectDormancy()
-	case l.active:
-		if l.active = false; l.peerReleased.Load() == l.sent {
+	case l.awake:
+		if l.active, l.awake = false, false; l.peerReleased.Load() == l.sent && !l.keepsSent() {
 			punch(bytesOf(l.out))
 		}
 	}

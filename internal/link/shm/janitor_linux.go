@@ -44,6 +44,9 @@ func (l *Link) Anchor(needed func() bool) { l.needed = needed }
 
 func (l *Link) anchored() bool { return l.needed != nil }
 
+// keepsSent reports whether the engine may yet ask Sent for messages that it has committed.
+func (l *Link) keepsSent() bool { return l.anchored() && l.needed() }
+
 // touched puts the link on the janitor's list.
 func (l *Link) touched() {
 	if l.usage.listed {
@@ -131,10 +134,8 @@ func (l *Link) trim() bool {
 		u.sentAtSweep, u.tries = l.sent, 0
 		return false
 	}
-	if l.anchored() && l.peerGone() {
-		return true // its stream takes back what it needs, and then closes it
-	}
-	if released := l.peerReleased.Load(); released != l.sent && !l.peerGone() {
+	gone := l.peerGone()
+	if released := l.peerReleased.Load(); released != l.sent && !gone {
 		// The peer's engine takes in what nobody is reading, if asked.
 		if u.tries++; u.tries <= trimTries {
 			l.Nudge()
@@ -149,8 +150,8 @@ func (l *Link) trim() bool {
 		}
 		return l.peerReleased.Load() == released
 	}
-	if l.anchored() && l.needed() {
-		return false
+	if l.keepsSent() {
+		return gone // if so, the stream takes those bytes back or fails, and then closes the link
 	}
 	// A direct link with light traffic keeps the page of its next cell, which spares each
 	// end a fault for a message that comes now and then.
@@ -162,6 +163,9 @@ func (l *Link) trim() bool {
 		punch(cells)
 	}
 	l.shrinkRing()
-	*u, l.active = usage{}, l.active && !l.anchored()
+	*u = usage{}
+	if l.anchored() {
+		l.active = false // so its next message brings us back
+	}
 	return true
 }

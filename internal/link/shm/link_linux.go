@@ -32,6 +32,7 @@ type Link struct {
 	inBulk   bool   // the reservation is in the bulk ring
 
 	active         bool   // it has sent since it last gave up all its cells
+	awake          bool   // it has sent since it was last found dormant
 	sentAtDormancy uint32 // sent, at the last look for dormant links
 
 	// Receiving.

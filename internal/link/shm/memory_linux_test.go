@@ -166,31 +166,72 @@ func TestAnchoredLinkGivesPagesBackToTheLast(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, 5, reader.News().Unread)
 	}
-	require.False(t, r.dialer.dormancy.due.Load())
+	reader.Discard(5)
+	until(t, "the cells are back", func() bool { return resident(t, bytesOf(l.out)) == 0 })
+	reader.News()
+	require.NotZero(t, resident(t, bytesOf(l.out)), "the reader's look has touched no page")
+	r.dialer.trimDormant()
+	r.dialer.trimDormant()
+	require.Zero(t, resident(t, bytesOf(l.out)))
+}
+
+func TestAnchoredLinkGivesPagesBackOnceItsPeerHasClosed(t *testing.T) {
+	r, text := newRig(t, 0), make([]byte, 7000)
+	l, _, reader := inRun(t, r, text)
+	reader.Discard(len(text))
+	reader.Close()
+	until(t, "the ring is back", func() bool { return resident(t, l.ownRing()) == 0 })
+}
+
+func requireTakenBack(t *testing.T, writer *sdp.Leg, raw bool, text []byte) {
+	t.Helper()
+	writer.Fetch(raw)
+	back, _ := writer.Fetched()
+	require.True(t, bytes.Equal(text, back), "%d of %d bytes have come back", len(back), len(text))
 }
 
 func TestJanitorSparesBytesThatMayBeTakenBack(t *testing.T) {
 	text := bytes.Repeat([]byte("unread "), 1000)
-	for name, c := range map[string]struct {
-		raw   bool
-		leave func(l *Link, reader *sdp.Leg)
-	}{
-		"the reader has closed":         {false, func(_ *Link, reader *sdp.Leg) { reader.Close() }},
-		"the reader is about to close":  {false, func(l *Link, _ *sdp.Leg) { l.peerReleased.Store(l.sent) }},
-		"a raw reader has dropped them": {true, func(_ *Link, reader *sdp.Leg) { reader.Discard(len(text)) }},
-	} {
+	for name, raw := range map[string]bool{"the reader has closed": false, "a raw reader has dropped them": true} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, 0)
 			l, writer, reader := inRun(t, r, text)
-			writer.KeepSent(c.raw)
-			c.leave(l, reader)
-			for range 3 {
-				r.dialer.trunk.sweep()
+			if writer.KeepSent(raw); raw {
+				reader.Discard(len(text))
+			} else {
+				reader.Part()
+				require.NotEqual(t, l.sent, l.peerReleased.Load(), "a Write could have gone over them")
 			}
-			writer.Fetch(c.raw)
-			back, _ := writer.Fetched()
-			require.True(t, bytes.Equal(text, back), "%d of %d bytes have come back", len(back), len(text))
+			for range 3 {
+				r.dialer.sweep()
+				r.dialer.trimDormant()
+			}
+			requireTakenBack(t, writer, raw, text)
 		})
+	}
+}
+
+func TestRewindSparesBytesThatMayBeTakenBack(t *testing.T) {
+	r, text := newRig(t, 0), []byte("unread")
+	for before := range lapCells {
+		l, writer, reader := inRun(t, r, []byte{0})
+		for range before {
+			_, err := writer.Write([]byte{0}, nil)
+			require.NoError(t, err)
+		}
+		_, claim := l.Claims()
+		claim.Store(uint64(reader.News().Unread))
+		reader.Discard(math.MaxInt)
+		reader.PostNote(link.Note{Kind: link.NoteShut}) // only a conversation rewinds
+		writer.News()
+
+		writer.KeepSent(true)
+		_, err := writer.Write(text, nil)
+		require.NoError(t, err)
+		writer.PostNote(link.Down(0, true))
+		reader.Discard(reader.News().Unread)
+		require.True(t, writer.SendNote(link.Note{Kind: link.NoteReady}))
+		requireTakenBack(t, writer, true, text)
 	}
 }
 
