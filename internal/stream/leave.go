@@ -45,7 +45,10 @@ func (s *Stream) giveWay() {
 	}
 	how, backlog := move.Leave, s.leg.Backlog()
 	if backlog > 0 && !s.isHurried() && !s.machine.Out.Raw && s.socket.canHold(backlog) {
-		s.socket.widen()
+		if !s.policy.widened {
+			s.policy.widened = true
+			s.socket.widen()
+		}
 		how = move.Retract
 	}
 	s.feed(how, 0)

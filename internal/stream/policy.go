@@ -58,6 +58,7 @@ type policy struct {
 	beating      bool // the last run has ended only for the anchor's sake
 
 	recalled       bool   // the peer has, since our last run began
+	widened        bool   // the send buffer
 	progressAtWait uint64 // the reader's, at the last awaitDrain
 
 	score  int  // under wmu

@@ -213,8 +213,9 @@ const widestBuffer = 4 << 20
 func (s socket) widen() {
 	_ = s.Control(func(fd uintptr) {
 		locks, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK)
-		if err == nil && locks&unix.SOCK_SNDBUF_LOCK == 0 && s.sendBuffer() < widestBuffer {
-			setSendBuffer(int(fd), widestBuffer/2) // the kernel doubles it
+		size := withinLimit(widestBuffer, "ipv4/tcp_wmem")
+		if err == nil && locks&unix.SOCK_SNDBUF_LOCK == 0 && s.sendBuffer() < size {
+			setSendBuffer(int(fd), size/2) // the kernel doubles it
 			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK, locks)
 		}
 	})
@@ -263,13 +264,20 @@ func setSendBuffer(fd, size int) {
 		return
 	}
 	// The kernel's own tuning goes past the limit on ours, which it doubles.
-	text, _ := os.ReadFile("/proc/sys/net/core/wmem_max")
-	if limit, err := strconv.Atoi(string(bytes.TrimSpace(text))); err == nil {
-		size = min(size, limit)
-	}
+	size = withinLimit(size, "core/wmem_max")
 	if have, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size > have/2 {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
 	}
+}
+
+// withinLimit holds size to the last number of one of the kernel's network settings.
+func withinLimit(size int, setting string) int {
+	text, _ := os.ReadFile("/proc/sys/net/" + setting)
+	text = bytes.TrimSpace(text)
+	if limit, err := strconv.Atoi(string(text[bytes.LastIndexByte(text, '\t')+1:])); err == nil {
+		return min(size, limit)
+	}
+	return size
 }
 
 // ackAtOnce stops the kernel from keeping acknowledgements for an answer that will not pass it.
