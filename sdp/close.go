@@ -99,10 +99,13 @@ func (c *Conn) takeEndedLink() link.Link {
 		c.in.held = heldQueue{}
 		c.in.spill.clear()
 	}
-	// In this order nothing is released, so the peer cannot write over bytes that it may yet take back.
-	l := c.takeLink()
+	l := c.link
+	if c.anchored != nil && c.anchored.remote == nil {
+		c.link = released{} // the peer must not write over bytes that it may yet take back
+	}
 	c.spillHeld(math.MaxInt)
 	c.ending.failed = false
+	c.takeLink()
 	return l
 }
 
