@@ -94,7 +94,6 @@ func (s *Stream) Attach(m Meeting) (err error) {
 	s.leg, s.greeting = m.Leg, status.PathBytes{Sent: m.Sent, Received: m.Received}
 	s.history.links++
 	if s.history.links == 1 {
-		s.in.receiver.prepare()
 		s.exposure.linkedAt = time.Now()
 	}
 	s.history.adapter, s.history.why = m.Adapter, nil

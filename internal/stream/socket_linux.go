@@ -30,14 +30,11 @@ type receiver struct {
 	call     func(fd uintptr)
 }
 
-// prepare comes before the first recv.
-func (r *receiver) prepare() {
-	r.call = func(fd uintptr) {
-		if r.flags == 0 {
-			r.n, r.err = syscall.Read(int(fd), r.p)
-		} else {
-			r.n, r.err = recv(fd, r.p, r.flags|unix.MSG_DONTWAIT)
-		}
+func (r *receiver) receive(fd uintptr) {
+	if r.flags == 0 {
+		r.n, r.err = syscall.Read(int(fd), r.p)
+	} else {
+		r.n, r.err = recv(fd, r.p, r.flags|unix.MSG_DONTWAIT)
 	}
 }
 
@@ -57,7 +54,9 @@ func outcomeOf(n int, err error) (int, error) {
 
 func (s socket) recv(p []byte, flags int) (int, error) {
 	r := s.receiver
-	r.p, r.flags = p, flags
+	if r.p, r.flags = p, flags; r.call == nil {
+		r.call = r.receive
+	}
 	err := s.Control(r.call)
 	r.p = nil
 	switch {

@@ -20,8 +20,6 @@ type socket struct {
 
 type receiver struct{}
 
-func (*receiver) prepare() {}
-
 func (socket) receive([]byte) (int, error) { return 0, errors.ErrUnsupported }
 func (socket) send([]byte) (int, error)    { return 0, errors.ErrUnsupported }
 func (socket) count() (int, error)         { return 0, errors.ErrUnsupported }

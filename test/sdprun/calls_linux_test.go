@@ -82,9 +82,11 @@ func (e echo) finish(first string, size int) {
 	require.NoError(e.t, e.server.wait())
 }
 
+// servedWays make their calls through the engine.
+const servedWays = "blocking vectors messages peek sendfile with_select with_poll epoll_level epoll_edge"
+
 func TestCallsThatKeepTheLink(t *testing.T) {
-	for way := range strings.FieldsSeq(`blocking vectors messages peek sendfile with_select with_poll epoll_level epoll_edge
-		environment threads idle_child close_all setuid signals raw_close main_thread_exits`) {
+	for way := range strings.FieldsSeq(servedWays + " environment threads idle_child close_all setuid signals raw_close main_thread_exits") {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
 			e := startSwitched(t, way)
@@ -155,22 +157,29 @@ func TestReadsMayTakeTurnsWithTheShim(t *testing.T) {
 }
 
 func TestAConnectionWhosePeerNeverPairsIsGivenBack(t *testing.T) {
-	port := newPort()
-	server := start(t, with(checked(python, "testdata/echo.py", "epoll_level", port), "SDPNET_DEBUG=1"))
-	awaitListening(t, server)
 	marking := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
 		return host.SetHopLimit(socket, netip.IPv4Unspecified(), 132)
 	}}
-	c, err := marking.Dial("tcp", "127.0.0.1:"+port)
-	require.NoError(t, err)
-	e := echo{newClient(t, c), t, server}
-	eventually(t, "the engine has given the connection back", func() bool {
-		for range 500 {
-			e.ping()
-		}
-		return strings.Contains(server.String(), "the peer has not paired")
-	})
-	e.finish("switch!!", 4<<20)
+	for way := range strings.FieldsSeq(servedWays) {
+		t.Run(way, func(t *testing.T) {
+			t.Parallel()
+			port := newPort()
+			server := start(t, with(checked(python, "testdata/echo.py", way, port), "SDPNET_DEBUG=1"))
+			awaitListening(t, server)
+			c, err := marking.Dial("tcp", "127.0.0.1:"+port)
+			require.NoError(t, err)
+			e := echo{newClient(t, c), t, server}
+			_, err = io.WriteString(e, "switch!!")
+			require.NoError(t, err)
+			eventually(t, "the engine has given the connection back", func() bool {
+				for range 500 {
+					e.ping()
+				}
+				return strings.Contains(server.String(), "the peer has not paired")
+			})
+			e.finish("", 4<<20)
+		})
+	}
 }
 
 func TestAConnectionWhoseWritesWaitInVainIsGivenBack(t *testing.T) {

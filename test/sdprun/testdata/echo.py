@@ -41,10 +41,12 @@ def peek(s):
 
 
 def sendfile(s):
+    """The file only grows, as TCP sends its pages without a copy."""
     f = tempfile.TemporaryFile()
     def write(d):
-        os.pwrite(f.fileno(), d, 7)
-        return os.sendfile(s.fileno(), f.fileno(), 7, len(d))
+        at = os.fstat(f.fileno()).st_size + 7
+        os.pwrite(f.fileno(), d, at)
+        return os.sendfile(s.fileno(), f.fileno(), at, len(d))
     pump(lambda: s.recv(SIZE), write)
 
 
