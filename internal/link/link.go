@@ -190,9 +190,9 @@ type Mark struct {
 
 // Trimmer is a link that gives its memory back by itself, through a Locker.
 type Trimmer interface {
-	// Anchor comes before Start, on a link of an anchored stream. Such a link keeps no page
-	// for a message that comes now and then, since that takes the anchor. It does keep what it
-	// has sent, released or not, while needed says so under the engine's lock.
+	// Anchor comes before Start, on a link of an anchored stream. A message that comes now and
+	// then takes the anchor, so such a link gives up its last page too. It keeps what it has
+	// sent, released or not, while needed says so under the engine's lock.
 	Anchor(needed func() bool)
 }
 

@@ -151,7 +151,10 @@ func (l *Link) trim() bool {
 		return l.peerReleased.Load() == released
 	}
 	if l.keepsSent() {
-		return gone // if so, the stream takes those bytes back or fails, and then closes the link
+		if gone { // the stream may not know, and is to take those bytes back or fail, and close the link
+			go l.handler.Load().(link.Handler).Notify()
+		}
+		return gone
 	}
 	// A direct link with light traffic keeps the page of its next cell, which spares each
 	// end a fault for a message that comes now and then.

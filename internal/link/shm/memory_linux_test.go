@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"math"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -183,6 +184,14 @@ func TestAnchoredLinkGivesPagesBackOnceItsPeerHasClosed(t *testing.T) {
 	until(t, "the ring is back", func() bool { return resident(t, l.ownRing()) == 0 })
 }
 
+func TestIdleWriterHearsOfAPeerThatClosedWithBytesUnread(t *testing.T) {
+	_, writer, reader := inRun(t, newRig(t, 0), make([]byte, 7000))
+	var told atomic.Bool
+	writer.OnChange(func() { told.Store(true) })
+	reader.Close()
+	until(t, "the writer's stream is told", told.Load)
+}
+
 func requireTakenBack(t *testing.T, writer *sdp.Leg, raw bool, text []byte) {
 	t.Helper()
 	writer.Fetch(raw)
@@ -203,7 +212,7 @@ func TestJanitorSparesBytesThatMayBeTakenBack(t *testing.T) {
 				require.NotEqual(t, l.sent, l.peerReleased.Load(), "a Write could have gone over them")
 			}
 			for range 3 {
-				r.dialer.sweep()
+				r.dialer.trunk.sweep()
 				r.dialer.trimDormant()
 			}
 			requireTakenBack(t, writer, raw, text)
