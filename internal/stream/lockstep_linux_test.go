@@ -63,7 +63,8 @@ func TestNoMoreThanAPieceGoesBack(t *testing.T) {
 		_, err := s.WriteBuffers([][]byte{b[:10], nil, b[10:pieceLen], b[pieceLen:]})
 		return errors.Join(err, s.CloseWrite())
 	}, func() error { return errors.Join(reader.anchor.SetDeadline(time.Time{}), expect(reader.anchor, b)) })
-	require.EqualValues(t, pieceLen, s.history.wentBack.Sent-before)
+	// A beat may have taken the start of the piece to the anchor.
+	require.Contains(t, []uint64{pieceLen, pieceLen - beatLen}, s.history.wentBack.Sent-before)
 }
 
 func TestControlWritesBehindAWriteThatWaits(t *testing.T) {
