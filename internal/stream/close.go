@@ -88,6 +88,12 @@ func (s *Stream) closedError() error {
 	return nil
 }
 
+// closeCaused reports whether a call has met the FIN or the reset that Close sends before it
+// closes the anchor. The caller holds mu.
+func (s *Stream) closeCaused(err error) bool {
+	return s.machine.Life != move.Open && (errors.Is(err, syscall.EPIPE) || s.ending.reset && anchorFailed(err))
+}
+
 // CloseRead is *net.TCPConn's. The anchor alone has its habits, so the link is left.
 func (s *Stream) CloseRead() error {
 	s.mu.Lock()

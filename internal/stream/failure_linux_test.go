@@ -157,6 +157,16 @@ func TestCloseEndsAWriteThatAFailedLinkHoldsUp(t *testing.T) {
 	require.Equal(t, b[:len(got)], got)
 }
 
+func TestCallsThatMeetWhatCloseSendsGetErrClosed(t *testing.T) {
+	r := newRig(t, "local", nil)
+	putOnLink(t, r, noise(1, 100))
+	s := r.ends[1]
+	require.NoError(t, s.Close()) // with bytes unread, so it resets
+	require.ErrorIs(t, s.gaveToAnchor(0, syscall.EPIPE), net.ErrClosed)
+	require.ErrorIs(t, s.gaveToAnchor(0, syscall.ECONNRESET), net.ErrClosed)
+	require.ErrorIs(t, s.tookPlainly(0, syscall.ECONNRESET), net.ErrClosed)
+}
+
 func TestDeadlineWithASendOutstandingCountsItsBytes(t *testing.T) {
 	r, b := newRig(t, "remote", nil), noise(1, 500)
 	s := r.ends[0]

@@ -3,6 +3,7 @@ package stream
 import (
 	"errors"
 	"io"
+	"net"
 	"os"
 	"sync/atomic"
 	"time"
@@ -122,7 +123,15 @@ func (s *Stream) tookPlainly(n int, err error) error {
 	if err = bare(err); errors.Is(err, os.ErrDeadlineExceeded) {
 		return s.timedOut(&s.reading, s.anchor.SetReadDeadline)
 	}
+	if !anchorFailed(err) {
+		return err
+	}
 	s.anchorGave(err)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closeCaused(err) {
+		return net.ErrClosed
+	}
 	return err
 }
 

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"errors"
+	"net"
 	"os"
 	"sync/atomic"
 	"syscall"
@@ -175,7 +176,9 @@ func (s *Stream) gaveToAnchor(n int, err error) error {
 			s.feed(move.Passed, n)
 			s.review()
 		}
-		if errors.Is(err, syscall.EPIPE) {
+		if s.closeCaused(err) {
+			err = net.ErrClosed
+		} else if errors.Is(err, syscall.EPIPE) {
 			err = s.reportOr(err)
 		} else if errors.Is(err, syscall.EBADF) && s.out.diverted {
 			err, s.out.diverted = errAgain, false
